@@ -1,0 +1,160 @@
+"""The vocabulary of targets: points to measure, ratios between them, and verdicts."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+
+from xla_coll._bench.case import STORAGE, Case, format_size
+from xla_coll._bench.report import Measurement
+
+_TOLERATED_LOAD = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    method: str
+    case: Case
+    hosts: int = 1
+
+
+class Results:
+    """Measurements by point. Of two for the same point, the later one counts."""
+
+    def __init__(self, measurements: Iterable[Measurement]) -> None:
+        self._by_key = {
+            (m.method, m.collective, m.size, m.tensors, m.dtype, m.ranks, m.hosts): m
+            for m in measurements
+        }
+
+    def get(self, point: Point) -> Measurement | None:
+        case = point.case
+        shape = (case.collective, case.size, len(case.shapes), case.dtype, case.ranks)
+        return self._by_key.get((point.method, *shape, point.hosts))
+
+    def all(self) -> list[Measurement]:
+        return list(self._by_key.values())
+
+    def of(self, points: Iterable[Point]) -> list[Measurement]:
+        return [m for point in points if (m := self.get(point))]
+
+
+@dataclasses.dataclass(frozen=True)
+class Speedup:
+    """The median time of the fastest of `rivals`, over that of `ours`."""
+
+    ours: Point
+    rivals: Sequence[Point]
+
+    def ratio(self, results: Results) -> float | None:
+        ours, rivals = results.get(self.ours), results.of(self.rivals)
+        if not ours or not rivals:
+            return None
+        return min(rival.seconds for rival in rivals) / ours.seconds
+
+
+class Slowdown(Speedup):
+    def ratio(self, results: Results) -> float | None:
+        speedup = super().ratio(results)
+        return None if speedup is None else 1 / speedup
+
+
+@dataclasses.dataclass(frozen=True)
+class PeakMemory:
+    """Peak memory over the bytes of the inputs and outputs. `rivals` are measured to be shown."""
+
+    ours: Point
+    rivals: Sequence[Point]
+
+    def ratio(self, results: Results) -> float | None:
+        ours, case = results.get(self.ours), self.ours.case
+        if not ours or ours.peak_bytes is None:
+            return None
+        elements = sum(map(math.prod, case.input_shapes() + case.output_shapes()))
+        return ours.peak_bytes / (elements * STORAGE[case.dtype].itemsize)
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    row: str
+    target: str
+    status: str  # met, missed, unclear (a slope lost in noise), wrong results, or not measured
+    complete: bool  # False if a filter left out some of the target's points
+    disturbed: bool  # True if other programs competed for the cores at any of its points
+    ratio: float | None = None
+    where: str = ""
+    cases_met: int = 0
+    cases: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """Holds if the worst ratio (or with `mean`, the geometric mean) is at least `bound`.
+
+    For slowdowns and memory it must be at most `bound`.
+    """
+
+    target: str
+    bound: float
+    comparisons: Sequence[Speedup | PeakMemory]
+    mean: bool = False
+
+    @property
+    def points(self) -> list[Point]:
+        return [point for c in self.comparisons for point in (c.ours, *c.rivals)]
+
+    def holds(self, ratio: float) -> bool:
+        return self._sign * ratio >= self._sign * self.bound
+
+    def ratios(self, results: Results) -> list[tuple[Point, float]]:
+        return [(c.ours, r) for c in self.comparisons if (r := c.ratio(results)) is not None]
+
+    def judge(self, row: str, results: Results) -> Verdict:
+        ratios, measured = self.ratios(results), results.of(self.points)
+        quality = (len(measured) == len(self.points), any(map(disturbed, measured)))
+        if not ratios:
+            return Verdict(row, self.target, "not measured", *quality)
+        if unclear := [point for point, ratio in ratios if math.isnan(ratio)]:
+            return Verdict(row, self.target, "unclear", *quality, where=describe(unclear[0]))
+        point, ratio = min(ratios, key=lambda pair: self._sign * pair[1])
+        where = describe(point)
+        if self.mean:
+            ratio, where = statistics.geometric_mean(r for _, r in ratios), "geometric mean"
+        status = "met" if self.holds(ratio) else "missed"
+        if any(m.wrong for m in measured):
+            status = "wrong results"
+        met = sum(self.holds(r) for _, r in ratios)
+        return Verdict(row, self.target, status, *quality, ratio, where, met, len(ratios))
+
+    @property
+    def _sign(self) -> int:
+        return -1 if isinstance(self.comparisons[0], Slowdown | PeakMemory) else 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    title: str
+    checks: Sequence[Check]
+    context: Sequence[Point] = ()  # measured and shown, but not judged
+
+    @property
+    def points(self) -> list[Point]:
+        judged = [point for check in self.checks for point in check.points]
+        return list(dict.fromkeys([*judged, *self.context]))
+
+
+def disturbed(measurement: Measurement) -> bool:
+    return (measurement.other_load or 0) > _TOLERATED_LOAD
+
+
+def describe(point: Point) -> str:
+    return f"{describe_case(point.case)}, {point.method}"
+
+
+def describe_case(case: Case) -> str:
+    words = [case.collective, format_size(case.size)]
+    if len(case.shapes) > 1:
+        words.append(f"in {len(case.shapes)} tensors")
+    if case.dtype != "float32":
+        words.append(f"of {case.dtype}")
+    return " ".join(words)

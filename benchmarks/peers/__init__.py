@@ -1,0 +1,1 @@
+"""One module for each library, with `start(rank, ranks) -> Peer`; each has its own processes."""

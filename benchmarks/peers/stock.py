@@ -1,0 +1,16 @@
+"""torch_xla as it is without xla_coll, whose import would replace `xm.all_gather`."""
+
+import functools
+import os
+
+import torch_xla.core.xla_model as xm
+
+from benchmarks.peers.tracing import TraceTrial
+from benchmarks.rank import Peer
+
+
+def start(rank: int, ranks: int) -> Peer:
+    os.environ["PJRT_DEVICE"] = "CPU"
+    gather = functools.partial(xm.all_gather, groups=[list(range(ranks))], pin_layout=False)
+    # Tracing involves no other rank, so there is nothing to line up.
+    return Peer({"stock-trace": functools.partial(TraceTrial, gather)}, barrier=lambda: None)

@@ -1,0 +1,186 @@
+"""The performance targets, one `Row` each. Ranks are 2, on one host, unless stated."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from benchmarks.checks import Check, PeakMemory, Point, Row, Slowdown, Speedup
+from xla_coll._bench.case import Case, Shape
+
+KIB, MIB = 1 << 10, 1 << 20
+MAIN_COLLECTIVES = ("all_gather", "reduce_scatter", "all_to_all", "all_reduce")
+
+_FIGURES = {"graph": "in a graph", "host": "on host tensors"}
+
+
+def _cases(sizes: Iterable[int], ranks: int = 2, tensors: int = 1) -> list[Case]:
+    return [Case.of_size(c, ranks, size, tensors) for size in sizes for c in MAIN_COLLECTIVES]
+
+
+def _points(methods: Iterable[str], cases: Iterable[Case], hosts: int = 1) -> list[Point]:
+    return [Point(method, case, hosts) for case in cases for method in methods]
+
+
+def _against(ours: str, rivals: Sequence[str], cases: list[Case], hosts: int = 1) -> list[Speedup]:
+    return [Speedup(Point(ours, case, hosts), _points(rivals, [case], hosts)) for case in cases]
+
+
+def _against_mpi(ours: str, cases: list[Case]) -> list[Speedup]:
+    # In place, an all-reduce needs one buffer where we use two; it is how MPI programs call it.
+    forms = {"all_reduce": ["mpich", "openmpi", "mpich-in-place", "openmpi-in-place"]}
+    return [
+        comparison
+        for case in cases
+        for comparison in _against(ours, forms.get(case.collective, ["mpich", "openmpi"]), [case])
+    ]
+
+
+def _gpt2_shapes() -> tuple[Shape, ...]:
+    """GPT-2's 148 parameters. The 50,257 rows of its embedding are padded by one, to shard."""
+    width = 768
+    norm: list[Shape] = [(width,), (width,)]
+
+    def linear(inputs: int, outputs: int) -> list[Shape]:
+        return [(inputs * width, outputs * width), (outputs * width,)]
+
+    block = norm + linear(1, 3) + linear(1, 1) + norm + linear(1, 4) + linear(4, 1)
+    return ((50258, width), (1024, width), *block * 12, *norm)
+
+
+_SMALL = _cases([8, 128, 4 * KIB, 16 * KIB, 64 * KIB])
+_LARGE = _cases([MIB, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB])
+_LISTS = _cases([MIB], tensors=256)
+
+
+def _graph_small() -> Row:
+    checks = [
+        Check("20x faster than Gloo", 20, _against("graph", ["gloo"], _SMALL)),
+        Check("20x faster than JAX", 20, _against("graph", ["jax"], _SMALL)),
+        Check("no slower than MPI", 1, _against_mpi("graph", _SMALL)),
+    ]
+    return Row("Inside a graph, 8 B to 64 KiB", checks, _points(["step", "memcpy"], _SMALL))
+
+
+def _large() -> Row:
+    gathers = [c for c in _LARGE if c.collective == "all_gather" and c.size >= 16 * MIB]
+    checks = []
+    for ours, where in _FIGURES.items():
+        mpi = _against_mpi(ours, _LARGE)
+        copies = [Slowdown(Point(ours, case), [Point("memcpy", case)]) for case in gathers]
+        checks += [
+            Check(f"{where}: 5x faster than Gloo", 5, _against(ours, ["gloo"], _LARGE)),
+            Check(f"{where}: never slower than MPI", 1, mpi),
+            Check(f"{where}: 1.5x faster than MPI in the geometric mean", 1.5, mpi, mean=True),
+            Check(f"{where}: from 16 MiB, all-gather within 1.2x of memcpy", 1.2, copies),
+        ]
+    # What is not judged stops short of the largest sizes, which take most of the run's time.
+    context = [
+        *_points(["memcpy"], _LARGE),
+        *_points(["c10d", "step"], [case for case in _LARGE if case.size <= 64 * MIB]),
+        *_points(["jax"], [case for case in _LARGE if case.size <= 16 * MIB]),
+    ]
+    return Row("Inside a graph and on host tensors, 1 MiB to 256 MiB", checks, context)
+
+
+def _host_small() -> Row:
+    checks = [
+        Check("torch.ops call: 15x faster than Gloo", 15, _against("host", ["gloo"], _SMALL)),
+        Check("torch.distributed call: the same", 15, _against("c10d", ["gloo"], _SMALL)),
+    ]
+    return Row("Host tensors, 8 B to 64 KiB", checks)
+
+
+def _step() -> Row:
+    gather = _against("step", ["gloo"], [Case.of_size("all_gather", 2, 64 * MIB)])
+    return Row("One 64 MiB all-gather, whole lazy step", [Check("8x faster than Gloo", 8, gather)])
+
+
+def _list_graph() -> Row:
+    pairs = zip(_LISTS, _cases([MIB]), strict=True)
+    ratios = [Slowdown(Point("graph", many), [Point("graph", one)]) for many, one in pairs]
+    check = Check("within 2x of one 1 MiB tensor", 2, ratios)
+    return Row("256 tensors of 4 KiB, inside a graph", [check], _points(["gloo-packed"], _LISTS))
+
+
+def _list_step() -> Row:
+    tracing = _against("trace", ["stock-trace"], [Case.of_size("all_gather", 2, MIB, 256)])
+    checks = [
+        Check("4x faster than 256 separate calls", 4, _against("step", ["step-separate"], _LISTS)),
+        Check("tracing no slower than stock xm.all_gather", 1, tracing),
+    ]
+    return Row("256 tensors of 4 KiB, whole lazy step", checks)
+
+
+def _gpt2() -> Row:
+    case = Case("all_gather", 2, _gpt2_shapes())
+    gloo = ["gloo", "gloo-packed", "gloo-broadcasts"]
+    memory = PeakMemory(Point("step", case), _points(gloo, [case]))
+    checks = [
+        Check("5x faster than the best way on Gloo", 5, _against("step", gloo, [case])),
+        Check("peak memory within 10% of inputs plus outputs", 1.1, [memory]),
+    ]
+    return Row("GPT-2's 148 parameter tensors, whole lazy step", checks, [Point("host", case)])
+
+
+def _faster_than_gloo(title: str, cases: list[Case], hosts: int = 1) -> Row:
+    checks = [
+        Check(f"{where}: faster than Gloo", 1, _against(ours, ["gloo"], cases, hosts))
+        for ours, where in _FIGURES.items()
+    ]
+    return Row(title, checks)
+
+
+def _crowded(ranks: int, largest: int) -> Row:
+    sizes = [8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, largest]
+    return _faster_than_gloo(f"{ranks} ranks", _cases(sizes, ranks))
+
+
+def _two_hosts() -> Row:
+    cases = _cases([MIB, 4 * MIB, 16 * MIB, 64 * MIB], ranks=4)
+    row = _faster_than_gloo("2 hosts x 2 ranks, 1 MiB and up", cases, hosts=2)
+    # The cost model takes the latency of the network from these.
+    latency = _points(["graph", "host", "gloo"], _cases([8, 64 * KIB], ranks=4), hosts=2)
+    return dataclasses.replace(row, context=latency)
+
+
+def _half() -> Row:
+    def ratios(ours: str, dtype: str) -> list[Speedup]:
+        return [
+            Speedup(
+                Point(ours, Case.of_size(case.collective, 2, case.size, dtype=dtype)),
+                [Point(ours, case)],
+            )
+            for case in _cases([64 * KIB, MIB, 16 * MIB])
+            if case.kind.reduces
+        ]
+
+    checks = [
+        Check(f"{dtype} {where}: 70% of float32's bytes per second", 0.7, ratios(ours, dtype))
+        for dtype in ("bfloat16", "float16")
+        for ours, where in _FIGURES.items()
+    ]
+    return Row("bfloat16 and float16 reductions", checks)
+
+
+def _ddp() -> Row:
+    case = Case("all_reduce", 2, ((512, 512),) * 24)
+    check = Check("1.5x faster than on Gloo", 1.5, _against("ddp", ["gloo-ddp"], [case]))
+    return Row("A DDP training step on host tensors", [check], [Point("no-ddp", case)])
+
+
+ROWS = {
+    "graph-small": _graph_small(),
+    "large": _large(),
+    "host-small": _host_small(),
+    "step": _step(),
+    "list-graph": _list_graph(),
+    "list-step": _list_step(),
+    "gpt2": _gpt2(),
+    "ranks-4": _crowded(4, largest=64 * MIB),
+    "ranks-8": _crowded(8, largest=64 * MIB),
+    "two-hosts": _two_hosts(),
+    "half": _half(),
+    "ddp": _ddp(),
+}
+
+SWEEP_ROWS = ("graph-small", "host-small", "large")
+QUICK_SIZES = (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB)

@@ -1,0 +1,90 @@
+"""The cases as `torch.distributed` calls on host tensors, for a group of any backend."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from xla_coll._bench.case import Case
+from xla_coll._bench.data import Buffers
+from xla_coll._bench.tensors import as_tensors
+from xla_coll._bench.trial import HostTrial
+
+_IN_PLACE = ("all_reduce", "broadcast", "reduce")
+
+
+def per_tensor(group: dist.ProcessGroup, buffers: Buffers) -> HostTrial:
+    """One call for each tensor, all started before the first is awaited."""
+    case = buffers.case
+    pairs = zip(as_tensors(case, buffers.outputs), as_tensors(case, buffers.inputs), strict=True)
+    starts = [start for pair in pairs for start in _bind(case, group, *pair)]
+    return HostTrial(buffers, functools.partial(run_all, starts), case.collective in _IN_PLACE)
+
+
+def packed(group: dist.ProcessGroup, buffers: Buffers) -> HostTrial:
+    """One call on a flat buffer, with the copies into it and out of it."""
+    case = buffers.case
+    in_place = case.collective in _IN_PLACE
+    sources = _rows(case, buffers.outputs if in_place else buffers.inputs, case.kind.input_blocks)
+    results = _rows(case, buffers.outputs, case.kind.output_blocks)
+    flat_input = torch.cat(sources, dim=1)
+    flat_output = flat_input if in_place else torch.cat(results, dim=1)
+    widths = [result.shape[1] for result in results]
+    starts = _bind(case, group, flat_output.view(-1), flat_input.view(-1))
+
+    def call() -> None:
+        torch.cat(sources, dim=1, out=flat_input)
+        run_all(starts)
+        torch.split_with_sizes_copy(flat_output, widths, dim=1, out=results)
+
+    return HostTrial(buffers, call, in_place)
+
+
+def run_all(starts: list[Callable[[], dist.Work]]) -> None:
+    for work in [start() for start in starts]:
+        work.wait()
+
+
+def _rows(case: Case, arrays: list, blocks: bool) -> list[torch.Tensor]:
+    return [tensor.view(case.ranks if blocks else 1, -1) for tensor in as_tensors(case, arrays)]
+
+
+def _bind(
+    case: Case, group: dist.ProcessGroup, output: torch.Tensor, source: torch.Tensor
+) -> list[Callable[[], dist.Work]]:
+    def start(function: Callable, *args: object) -> list[Callable[[], dist.Work]]:
+        return [functools.partial(function, *args, group=group, async_op=True)]
+
+    def blocks_at_root(tensor: torch.Tensor) -> list[torch.Tensor] | None:
+        return list(tensor.chunk(case.ranks)) if rank == case.root else None
+
+    rank = group.rank()
+    op = getattr(dist.ReduceOp, case.op.upper())
+    match case.collective:
+        case "all_gather":
+            return start(dist.all_gather_into_tensor, output, source)
+        case "reduce_scatter":
+            return start(dist.reduce_scatter_tensor, output, source, op)
+        case "all_to_all" | "all_to_all_ragged":
+            return start(dist.all_to_all_single, output, source)
+        case "all_to_all_uneven":
+            splits = case.splits(rank)
+            return start(dist.all_to_all_single, output, source, splits, splits)
+        case "all_reduce":
+            return start(dist.all_reduce, output, op)
+        case "broadcast":
+            return start(dist.broadcast, output, case.root)
+        case "reduce":
+            return start(dist.reduce, output, case.root, op)
+        case "gather":
+            return start(dist.gather, source, blocks_at_root(output), case.root)
+        case "scatter":
+            return start(dist.scatter, output, blocks_at_root(source), case.root)
+        case "permute" | "sendrecv":
+            ring: list[Callable] = [
+                functools.partial(dist.irecv, output, (rank - 1) % case.ranks, group),
+                functools.partial(dist.isend, source, (rank + 1) % case.ranks, group),
+            ]
+            return ring
+    raise ValueError(f"no torch.distributed call for {case.collective}")
