@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <ostream>
+
+namespace xla_coll {
+
+// A position within one group, which also indexes that group's tables.
+using GroupRank = int;
+
+// A rank of the whole job, which is also its XLA replica id. It converts to nothing implicitly,
+// so it cannot be used as a position by mistake.
+enum class GlobalRank : int32_t {};
+
+inline std::ostream& operator<<(std::ostream& out, GlobalRank rank) {
+  return out << static_cast<int32_t>(rank);
+}
+
+// In place of a source rank: take the first message from anyone.
+inline constexpr GroupRank kAnySource = -1;
+
+}  // namespace xla_coll

@@ -1,0 +1,117 @@
+// The field numbers of XLA's protocol buffers that we read and write. Each namespace is a message
+// and each constant a field of the same name; a test holds them against the installed torch_xla.
+#pragma once
+
+namespace xla_coll::hlo {
+
+namespace hlo_module {
+inline constexpr int kName = 1;
+inline constexpr int kEntryComputationName = 2;
+inline constexpr int kComputations = 3;
+inline constexpr int kHostProgramShape = 4;
+inline constexpr int kId = 5;
+inline constexpr int kEntryComputationId = 6;
+}  // namespace hlo_module
+
+namespace hlo_computation {
+inline constexpr int kName = 1;
+inline constexpr int kInstructions = 2;
+inline constexpr int kProgramShape = 4;
+inline constexpr int kId = 5;
+inline constexpr int kRootId = 6;
+}  // namespace hlo_computation
+
+namespace hlo_instruction {
+inline constexpr int kName = 1;
+inline constexpr int kOpcode = 2;
+inline constexpr int kShape = 3;
+inline constexpr int kLiteral = 8;
+inline constexpr int kParameterNumber = 9;
+inline constexpr int kTupleIndex = 13;
+inline constexpr int kDimensions = 14;
+inline constexpr int kSliceDimensions = 17;
+inline constexpr int kCustomCallTarget = 28;
+inline constexpr int kId = 35;
+inline constexpr int kOperandIds = 36;
+inline constexpr int kControlPredecessorIds = 37;
+inline constexpr int kCalledComputationIds = 38;
+inline constexpr int kBackendConfig = 43;
+inline constexpr int kReplicaGroups = 49;
+inline constexpr int kSourceTargetPairs = 52;
+inline constexpr int kConstrainLayout = 56;
+inline constexpr int kOperandShapesWithLayout = 57;
+inline constexpr int kComparisonDirection = 63;
+inline constexpr int kCustomCallHasSideEffect = 65;
+inline constexpr int kFrontendAttributes = 68;
+inline constexpr int kOutputOperandAliasing = 74;
+inline constexpr int kCustomCallApiVersion = 77;
+inline constexpr int kCollectiveDeviceList = 87;
+}  // namespace hlo_instruction
+
+namespace slice_dimensions {
+inline constexpr int kStart = 1;
+inline constexpr int kLimit = 2;
+inline constexpr int kStride = 3;
+}  // namespace slice_dimensions
+
+namespace shape {
+inline constexpr int kElementType = 2;
+inline constexpr int kDimensions = 3;
+inline constexpr int kTupleShapes = 4;
+inline constexpr int kLayout = 5;
+inline constexpr int kIsDynamicDimension = 6;
+}  // namespace shape
+
+namespace layout {
+inline constexpr int kMinorToMajor = 1;
+inline constexpr int kTailPaddingAlignmentInElements = 16;
+}  // namespace layout
+
+namespace program_shape {
+inline constexpr int kParameters = 1;
+inline constexpr int kResult = 2;
+inline constexpr int kParameterNames = 3;
+}  // namespace program_shape
+
+namespace literal {
+inline constexpr int kShape = 1;
+inline constexpr int kU32s = 6;
+}  // namespace literal
+
+namespace replica_group {
+inline constexpr int kReplicaIds = 1;
+}  // namespace replica_group
+
+namespace collective_device_list {
+inline constexpr int kReplicaGroups = 1;
+inline constexpr int kIotaReplicaGroupList = 2;
+}  // namespace collective_device_list
+
+namespace source_target {
+inline constexpr int kSource = 1;
+inline constexpr int kTarget = 2;
+}  // namespace source_target
+
+namespace output_operand_aliasing {
+inline constexpr int kOutputShapeIndex = 1;
+inline constexpr int kOperandIndex = 2;
+}  // namespace output_operand_aliasing
+
+namespace frontend_attributes {
+inline constexpr int kMap = 1;
+}  // namespace frontend_attributes
+
+namespace map_entry {
+inline constexpr int kKey = 1;
+inline constexpr int kValue = 2;
+}  // namespace map_entry
+
+namespace compile_options {
+inline constexpr int kExecutableBuildOptions = 3;
+}  // namespace compile_options
+
+namespace executable_build_options {
+inline constexpr int kUseSpmdPartitioning = 6;
+}  // namespace executable_build_options
+
+}  // namespace xla_coll::hlo
