@@ -1,0 +1,146 @@
+#include "comm/communicator.h"
+
+#include <sched.h>
+
+#include "comm/recorder.h"
+
+namespace xla_coll::comm {
+namespace {
+
+// Whether this host's ranks are more than the cores that they may use between them. Ranks that
+// are each pinned to a core of their own are not.
+bool IsCrowded(const GroupInfo& group, const std::vector<cpu_set_t>& cores_by_rank) {
+  cpu_set_t cores;
+  CPU_ZERO(&cores);
+  const std::vector<GroupRank> local = group.RanksLedBy(group.leader());
+  for (const GroupRank rank : local) CPU_OR(&cores, &cores, &cores_by_rank[rank]);
+  return CPU_COUNT(&cores) < std::ssize(local);
+}
+
+}  // namespace
+
+Communicator::Endpoint::Endpoint(Communicator& owner, ChannelId id)
+    : channel(owner.group(), owner.segment_, owner.monitor_, id),
+      sender(owner.group(), owner.segment_, owner.monitor_, id),
+      receiver(owner.group(), owner.segment_, owner.monitor_, id) {}
+
+Communicator::Communicator(GroupInfo group, std::shared_ptr<SharedMemory> memory,
+                           std::unique_ptr<Wire> wire, Timeout timeout)
+    : group_(std::make_shared<const GroupInfo>(std::move(group))),
+      timeout_(timeout),
+      segment_(*group_, std::move(memory)),
+      monitor_(*group_, segment_, std::move(wire)),
+      endpoints_{Endpoint(*this, ChannelId::kHost), Endpoint(*this, ChannelId::kGraph)} {
+  cpu_set_t mine;
+  CPU_ZERO(&mine);
+  sched_getaffinity(0, sizeof(mine), &mine);
+  std::vector<cpu_set_t> all(group_->size());
+  const Plan plan = MakePlan(
+      {.kind = Kind::kAllGather, .size = group_->size(), .inputs = {{DType::kU8, {sizeof(mine)}}}},
+      group_->rank);
+  const std::array buffers = {reinterpret_cast<std::byte*>(&mine),
+                              reinterpret_cast<std::byte*>(all.data())};
+  endpoints_[0].channel.Run(plan, buffers, {ChannelId::kHost, 0, &plan.summary, timeout});
+  if (IsCrowded(*group_, all)) {
+    for (Endpoint& endpoint : endpoints_) endpoint.channel.UseLargeRounds();
+  }
+  if (group_->SpansHosts() || IsCrowded(*group_, all)) monitor_.StopSpinning();
+}
+
+Communicator::~Communicator() {
+  segment_.state(group_->rank).presence = Presence::kLeaving;
+  for (Endpoint& endpoint : endpoints_) endpoint.sender.Drain(timeout_);
+  // A rank that never arrived learns only now that the others gave up on it.
+  if (failed()) Report();
+}
+
+std::string Communicator::Report() {
+  std::call_once(reported_, [&] {
+    report_ = monitor_.Failure();
+    try {
+      report_ += Cat(". This rank's recent calls are in ", Recorder::Get().Dump(report_));
+    } catch (const std::system_error& error) {
+      report_ += Cat(". No trace was written: ", error.what());
+    }
+  });
+  return report_;
+}
+
+void Communicator::ThrowIfFailed() {
+  if (failed()) throw CommError(Report());
+}
+
+template <typename Step>
+bool Communicator::Attempt(const Activity& activity, uint64_t record, const Step& step) {
+  try {
+    monitor_.ThrowIfFailed();
+    if (!step()) return false;
+    Recorder::Get().End(record, true);
+    return true;
+  } catch (const std::exception& error) {
+    // Whatever stopped this rank in the middle of a call, the others must not wait for it.
+    monitor_.Abort(activity, error.what());
+    Recorder::Get().End(record, false);
+    throw CommError(Report());
+  }
+}
+
+void Communicator::Run(ChannelId channel, const std::shared_ptr<const Plan>& plan, Buffers buffers,
+                       std::optional<Timeout> timeout) {
+  if (plan->call.kind == Kind::kRecv) {
+    const auto receive = PostReceive(channel, plan, buffers, nullptr);
+    Wait(*receive, timeout);
+    if (plan->call.peer == kAnySource)
+      std::memcpy(buffers.back(), &receive->source, sizeof(int32_t));
+    return;
+  }
+  Endpoint& endpoint = endpoints_[Index(channel)];
+  const bool is_send = plan->call.kind == Kind::kSend;
+  std::unique_lock lock(endpoint.collective_mutex, std::defer_lock);
+  if (!is_send) lock.lock();
+  const Activity activity{channel, is_send ? ++endpoint.sends : ++endpoint.collectives,
+                          &plan->summary, timeout.value_or(timeout_)};
+  Attempt(activity, Recorder::Get().Begin(group_, channel, activity.sequence, plan->summary), [&] {
+    if (is_send) {
+      endpoint.sender.Send(*plan, buffers, activity);
+    } else {
+      endpoint.channel.Run(*plan, buffers, activity);
+    }
+    return true;
+  });
+}
+
+std::shared_ptr<Receive> Communicator::PostReceive(ChannelId channel,
+                                                   std::shared_ptr<const Plan> plan,
+                                                   Buffers buffers, std::shared_ptr<void> owner) {
+  Endpoint& endpoint = endpoints_[Index(channel)];
+  auto receive = std::make_shared<Receive>();
+  receive->activity = {channel, ++endpoint.receives, &plan->summary, timeout_};
+  receive->record =
+      Recorder::Get().Begin(group_, channel, receive->activity.sequence, plan->summary);
+  receive->plan = std::move(plan);
+  receive->buffers.assign(buffers.begin(), buffers.end());
+  receive->owner = std::move(owner);
+  Attempt(receive->activity, receive->record, [&] {
+    endpoint.receiver.Post(receive);
+    return false;
+  });
+  return receive;
+}
+
+bool Communicator::Test(const Receive& receive) {
+  return Attempt(receive.activity, receive.record, [&] {
+    return endpoints_[Index(receive.activity.channel)].receiver.Test(receive);
+  });
+}
+
+void Communicator::Wait(const Receive& receive, std::optional<Timeout> timeout) {
+  Activity activity = receive.activity;
+  activity.timeout = timeout.value_or(activity.timeout);
+  Attempt(activity, receive.record, [&] {
+    endpoints_[Index(activity.channel)].receiver.Wait(receive, activity);
+    return true;
+  });
+}
+
+}  // namespace xla_coll::comm

@@ -1,0 +1,73 @@
+// One rank's end of a group: it runs calls, records them, and fails as one with the other ranks.
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "comm/channel.h"
+#include "comm/receiver.h"
+#include "comm/sender.h"
+
+namespace xla_coll::comm {
+
+// Any thread may call. Calls throw CommError, after which all calls on all ranks do.
+class Communicator {
+ public:
+  using Timeout = std::chrono::milliseconds;
+
+  // Takes what Rendezvous gave, and a wire if the group spans hosts. Waits for all ranks.
+  Communicator(GroupInfo group, std::shared_ptr<SharedMemory> memory, std::unique_ptr<Wire> wire,
+               Timeout timeout);
+  // First delivers what was sent, unless the group has failed.
+  ~Communicator();
+
+  const GroupInfo& group() const { return *group_; }
+  void set_timeout(Timeout timeout) { timeout_ = timeout; }
+
+  // Runs any call to its end. All ranks make the collective calls of a channel in the same order.
+  void Run(ChannelId channel, const std::shared_ptr<const Plan>& plan, Buffers buffers,
+           std::optional<Timeout> timeout = std::nullopt);
+
+  // A receive in steps. `owner` is held for as long as the buffers may be written.
+  std::shared_ptr<Receive> PostReceive(ChannelId channel, std::shared_ptr<const Plan> plan,
+                                       Buffers buffers, std::shared_ptr<void> owner);
+  bool Test(const Receive& receive);
+  void Wait(const Receive& receive, std::optional<Timeout> timeout = std::nullopt);
+
+  // Fails the group on all its ranks.
+  void Abort(const std::string& cause) { monitor_.Abort(cause); }
+  bool failed() const { return monitor_.failed(); }
+  void ThrowIfFailed();
+
+ private:
+  struct Endpoint {
+    Endpoint(Communicator& owner, ChannelId id);
+
+    std::mutex collective_mutex;
+    uint64_t collectives = 0;
+    std::atomic<uint64_t> sends = 0;
+    std::atomic<uint64_t> receives = 0;
+    Channel channel;
+    Sender sender;
+    Receiver receiver;
+  };
+
+  // Runs one step of a recorded call, which is complete if the step returns true.
+  template <typename Step>
+  bool Attempt(const Activity& activity, uint64_t record, const Step& step);
+  // Writes the trace, once, and words the failure.
+  std::string Report();
+
+  std::shared_ptr<const GroupInfo> group_;
+  std::atomic<Timeout> timeout_;
+  Segment segment_;
+  Monitor monitor_;
+  std::array<Endpoint, kChannels> endpoints_;
+  std::once_flag reported_;
+  std::string report_;
+};
+
+}  // namespace xla_coll::comm

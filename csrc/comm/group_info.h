@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/ranks.h"
+
+namespace xla_coll::comm {
+
+// A graph runs later, and on another thread, than the Python that built it. So graph traffic and
+// host traffic have no common order, and each has a channel of its own.
+enum class ChannelId : uint8_t { kHost, kGraph };
+inline constexpr size_t kChannels = 2;
+
+constexpr size_t Index(ChannelId channel) { return static_cast<size_t>(channel); }
+constexpr const char* Name(ChannelId channel) {
+  return channel == ChannelId::kHost ? "host" : "graph";
+}
+
+// A group, as one of its members sees it.
+struct GroupInfo {
+  std::string name;
+  std::vector<GlobalRank> members;
+  GroupRank rank = 0;
+  // The same on all members, and different for every group ever made.
+  uint64_t id = 0;
+  // For each member, the lowest rank that it shares memory with. That rank leads its host.
+  std::vector<GroupRank> leaders;
+
+  int size() const { return static_cast<int>(members.size()); }
+  GroupRank leader() const { return leaders[rank]; }
+  bool IsLocal(GroupRank peer) const { return leaders[peer] == leader(); }
+
+  std::vector<GroupRank> RanksLedBy(GroupRank host) const {
+    std::vector<GroupRank> ranks;
+    for (GroupRank peer = 0; peer < size(); ++peer) {
+      if (leaders[peer] == host) ranks.push_back(peer);
+    }
+    return ranks;
+  }
+  bool SpansHosts() const { return RanksLedBy(leader()).size() < members.size(); }
+
+  // Words ranks for a message, by their global numbers: "rank 2" or "ranks 2, 3".
+  std::string Mention(const std::vector<GroupRank>& ranks) const {
+    std::string text = ranks.size() == 1 ? "rank" : "ranks";
+    const char* separator = " ";
+    for (const GroupRank peer : ranks) {
+      text += separator + std::to_string(static_cast<int>(members[peer]));
+      separator = ", ";
+    }
+    return text;
+  }
+};
+
+}  // namespace xla_coll::comm

@@ -1,0 +1,46 @@
+// The loops that touch data, in the widest form that this processor runs.
+#pragma once
+
+#include <cstddef>
+
+#include "core/call.h"
+
+namespace xla_coll::comm {
+
+// A run of elements. `wide` marks a partial result of a half type, which is held as float32.
+struct Operand {
+  std::byte* data;
+  bool wide;
+};
+
+// Combines the sources from first to last, then divides. The result may be one of the sources,
+// but overlaps none otherwise. The reduction must be defined for the dtype.
+struct ReduceArgs {
+  DType dtype;
+  Reduction reduction;
+  int divisor;
+  size_t count;
+  const Operand* sources;
+  size_t source_count;
+  Operand result;
+};
+
+struct Kernels {
+  void (*reduce)(const ReduceArgs& args);
+  // Like memcpy, but bypassing the cache. Follow with StreamingFence().
+  void (*streaming_copy)(std::byte* to, const std::byte* from, size_t bytes);
+};
+
+// Both give the same results, so hosts with different processors agree.
+extern const Kernels kBaselineKernels;
+extern const Kernels kAvx2Kernels;
+
+inline const Kernels& BestKernels() {
+  static const Kernels& best = __builtin_cpu_supports("avx2") ? kAvx2Kernels : kBaselineKernels;
+  return best;
+}
+
+// Streaming stores are not ordered with the flags that announce them.
+inline void StreamingFence() { __builtin_ia32_sfence(); }
+
+}  // namespace xla_coll::comm

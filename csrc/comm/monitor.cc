@@ -1,0 +1,160 @@
+#include "comm/monitor.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <random>
+
+#include "comm/interrupt.h"
+
+namespace xla_coll::comm {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Process ids repeat among containers, and a random number is inherited by a fork. Together they
+// name a process.
+uint64_t ThisProcess() {
+  static const uint64_t random = std::random_device()();
+  return random << 32 | static_cast<uint64_t>(getpid());
+}
+
+}  // namespace
+
+Monitor::Monitor(const GroupInfo& group, const Segment& segment, std::unique_ptr<Wire> wire)
+    : group_(group), segment_(segment) {
+  segment.memory().Claim(group.rank);
+  RankState& state = segment.state(group.rank);
+  state.process = ThisProcess();
+  state.presence = Presence::kPresent;
+  if (wire) {
+    network_ = std::make_unique<Network>(group, segment, std::move(wire),
+                                         [this](const std::string& cause) { Record(cause); });
+  }
+}
+
+Monitor::~Monitor() { segment_.state(group_.rank).presence = Presence::kLeft; }
+
+std::string Monitor::Failure() const {
+  return segment_.state(segment_.control().failed_by.load() - 1).failure.data();
+}
+
+bool Monitor::Record(const std::string& cause) {
+  const std::lock_guard lock(record_mutex_);
+  if (failed()) return false;
+  auto& text = segment_.state(group_.rank).failure;
+  cause.copy(text.data(), text.size() - 1);
+  int32_t nobody = 0;
+  if (!segment_.control().failed_by.compare_exchange_strong(nobody, group_.rank + 1)) return false;
+  for (Bell& bell : segment_.control().round_complete) bell.Ring();
+  for (const GroupRank rank : group_.RanksLedBy(group_.leader())) segment_.state(rank).bell.Ring();
+  return true;
+}
+
+void Monitor::Abort(const std::string& cause) {
+  if (Record(cause) && network_) network_->AnnounceFailure(cause);
+}
+
+void Monitor::Abort(const Activity& activity, const std::string& cause) {
+  Abort(Cat(Name(activity.channel), " call #", activity.sequence, " of group '", group_.name, "', ",
+            *activity.summary, " on ", group_.Mention({group_.rank}), ", failed: ", cause));
+}
+
+void Monitor::Fail(const Activity& activity, const std::string& cause) {
+  Abort(activity, cause);
+  throw CommError(Failure());
+}
+
+bool Monitor::IsGone(GroupRank peer, ChannelId channel, uint64_t round) const {
+  if (!group_.IsLocal(peer)) {
+    // It may have left after posting this round, which is still on its way through the leaders.
+    return network_->HasLeft(peer) && (round == 0 || network_->LastPosted(peer, channel) < round);
+  }
+  const RankState& state = segment_.state(peer);
+  const Presence presence = state.presence.load();
+  if (presence == Presence::kJoining) return false;
+  if (presence == Presence::kLeft || (presence == Presence::kLeaving && round != 0)) return true;
+  return state.process != ThisProcess() && !segment_.memory().IsClaimedByOtherProcess(peer);
+}
+
+bool Monitor::LeftInOrder(GroupRank peer) const {
+  return group_.IsLocal(peer) ? segment_.state(peer).presence.load() >= Presence::kLeaving
+                              : network_->SaidGoodbye(peer);
+}
+
+bool Monitor::HasStoppedReceiving(GroupRank peer) const {
+  return LeftInOrder(peer) || IsGone(peer, ChannelId::kHost, 0);
+}
+
+std::vector<GroupRank> Monitor::Missing(ChannelId channel, Awaited awaited) const {
+  if (awaited.round == 0 && awaited.peer != kAnySource) return {awaited.peer};
+  std::vector<GroupRank> missing;
+  for (GroupRank peer = 0; peer < group_.size(); ++peer) {
+    if (peer == group_.rank) continue;
+    if (awaited.round == 0 || !segment_.HasPosted(channel, peer, awaited.round)) {
+      missing.push_back(peer);
+    }
+  }
+  return missing;
+}
+
+bool Monitor::WatchPeers(const Activity& activity, Awaited awaited,
+                         const std::function<bool()>& ready) {
+  std::vector<GroupRank> needed = Missing(activity.channel, awaited);
+  // The leader is needed after it has posted too, since it brings in the other hosts' slots.
+  if (awaited.round != 0 && network_ && std::ranges::count(needed, group_.leader()) == 0) {
+    needed.push_back(group_.leader());
+  }
+  std::vector<GroupRank> left;
+  std::vector<GroupRank> dead;
+  for (const GroupRank peer : needed) {
+    if (IsGone(peer, activity.channel, awaited.round)) {
+      (LeftInOrder(peer) ? left : dead).push_back(peer);
+    }
+  }
+  const bool anyone_will_do = awaited.round == 0 && awaited.peer == kAnySource;
+  if (dead.empty() && (left.empty() || (anyone_will_do && left.size() < needed.size()))) {
+    return false;
+  }
+  // A peer may have done its part just before it went.
+  if (ready()) return true;
+  if (!dead.empty()) Fail(activity, Cat(group_.Mention(dead), " died, or the connection broke"));
+  Fail(activity, Cat(group_.Mention(left), " exited, or destroyed the group, without taking part"));
+}
+
+std::string Monitor::ExplainTimeout(ChannelId channel, Awaited awaited) {
+  std::vector<GroupRank> missing = Missing(channel, awaited);
+  if (awaited.round != 0 && network_) {
+    // One late rank holds back the slots of its whole host, so ask who it is.
+    std::vector<GroupRank> remote = missing;
+    std::erase_if(remote, [&](GroupRank peer) { return group_.IsLocal(peer); });
+    network_->Ask(remote);
+    std::erase_if(missing, [&](GroupRank peer) {
+      return !group_.IsLocal(peer) && network_->LastPosted(peer, channel) >= awaited.round;
+    });
+    if (missing.empty()) return "all ranks arrived, but one that relays between hosts has stopped";
+  }
+  return Cat(group_.Mention(missing), " never arrived");
+}
+
+void Monitor::WaitLong(Bell& bell, const Activity& activity, Awaited awaited,
+                       const std::function<bool()>& ready) {
+  const Clock::time_point start = Clock::now();
+  const uint32_t interrupts = InterruptCount();
+  while (Clock::now() - start < tuning::kYieldTime) {
+    if (ready()) return;
+    sched_yield();
+  }
+  while (!bell.SleepUnless(ready)) {
+    if (ready()) return;
+    ThrowIfFailed();
+    if (WatchPeers(activity, awaited, ready)) return;
+    if (InterruptCount() != interrupts) Fail(activity, "it was interrupted");
+    if (std::chrono::duration<double>(Clock::now() - start) > activity.timeout) {
+      Fail(activity, Cat("timed out after ", activity.timeout.count(), " ms; ",
+                         ExplainTimeout(activity.channel, awaited)));
+    }
+  }
+}
+
+}  // namespace xla_coll::comm

@@ -1,0 +1,86 @@
+// Every wait of a group goes through here. It keeps the deadline, watches for peers that are gone,
+// and spreads the group's first failure to all its ranks.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "comm/network.h"
+#include "comm/segment.h"
+#include "comm/summary.h"
+
+namespace xla_coll::comm {
+
+// The call on whose behalf a thread waits.
+struct Activity {
+  ChannelId channel;
+  uint64_t sequence;  // counted from 1 in each channel, for collectives, sends and receives apart
+  const Summary* summary;
+  std::chrono::milliseconds timeout;
+};
+
+// Whom a wait is for: all who have not posted `round`, or else `peer`, which may be kAnySource.
+struct Awaited {
+  uint64_t round = 0;
+  GroupRank peer = kAnySource;
+};
+
+class Monitor {
+ public:
+  // Marks this rank as present. `wire` is null if the group is on one host.
+  Monitor(const GroupInfo& group, const Segment& segment, std::unique_ptr<Wire> wire);
+  ~Monitor();
+
+  Network* network() const { return network_.get(); }
+
+  bool failed() const { return segment_.control().failed_by.load(std::memory_order_acquire) != 0; }
+  // Throws CommError with the group's first failure, if it has one.
+  void ThrowIfFailed() const {
+    if (failed()) throw CommError(Failure());
+  }
+  std::string Failure() const;
+
+  // Fails the group on all its ranks, unless it has failed already.
+  void Abort(const std::string& cause);
+  void Abort(const Activity& activity, const std::string& cause);
+  [[noreturn]] void Fail(const Activity& activity, const std::string& cause);
+
+  // For when the awaited peer, or a thread of the network, may need this very core.
+  void StopSpinning() { spins_ = 0; }
+
+  // Whether the peer will receive nothing more.
+  bool HasStoppedReceiving(GroupRank peer) const;
+
+  // Returns once `ready` has returned true. It may have effects, and is not called after that.
+  template <typename Ready>
+  void Wait(Bell& bell, const Activity& activity, Awaited awaited, const Ready& ready) {
+    for (int spins = spins_; spins > 0; --spins) {
+      if (ready()) return;
+      __builtin_ia32_pause();
+    }
+    WaitLong(bell, activity, awaited, std::cref(ready));
+  }
+
+  // Fails the group if those awaited are gone, unless `ready` holds after all. Returns whether so.
+  bool WatchPeers(const Activity& activity, Awaited awaited, const std::function<bool()>& ready);
+
+ private:
+  void WaitLong(Bell& bell, const Activity& activity, Awaited awaited,
+                const std::function<bool()>& ready);
+  bool Record(const std::string& cause);
+  std::vector<GroupRank> Missing(ChannelId channel, Awaited awaited) const;
+  bool IsGone(GroupRank peer, ChannelId channel, uint64_t round) const;
+  bool LeftInOrder(GroupRank peer) const;
+  std::string ExplainTimeout(ChannelId channel, Awaited awaited);
+
+  const GroupInfo& group_;
+  const Segment& segment_;
+  int spins_ = tuning::kSpinIterations;
+  std::mutex record_mutex_;
+  std::unique_ptr<Network> network_;
+};
+
+}  // namespace xla_coll::comm

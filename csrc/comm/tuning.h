@@ -1,0 +1,48 @@
+// Every threshold of the transports. docs/performance.md says how they were measured.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+
+namespace xla_coll::comm::tuning {
+
+inline constexpr size_t kKiB = 1024;
+inline constexpr size_t kMiB = 1024 * kKiB;
+inline constexpr size_t kCacheLine = 64;
+
+// What one rank can publish in one round. The segment holds two slots for each rank and channel.
+constexpr size_t SlotBytes(int ranks) { return std::clamp(8 * kMiB / ranks, 256 * kKiB, kMiB); }
+
+// With a core for each rank, a round is cheap, and it pays to keep its bytes in the L2 cache.
+// Where a round costs context switches or a network round trip, it fills the slot.
+inline constexpr size_t kCachedRoundBytes = 128 * kKiB;
+
+// Up to this many bytes read per rank, all-reduce takes one pass in which everyone sums
+// everything. Beyond it, reduce-scatter and all-gather read less. Two ranks always take one pass.
+inline constexpr size_t kOnePassAllReduceBytes = 128 * kKiB;
+
+// Results this large would only flush the cache, so they are written with streaming stores.
+inline constexpr size_t kStreamingBytes = 8 * kMiB;
+inline constexpr size_t kMinStreamingRun = kKiB;
+
+// A wait spins, then yields its core, then sleeps, waking now and then to look for dead peers.
+inline constexpr int kSpinIterations = 200;
+inline constexpr std::chrono::microseconds kYieldTime{1000};
+inline constexpr std::chrono::milliseconds kWatchInterval{50};
+// How long a rank on another host has to answer a question or a goodbye.
+inline constexpr std::chrono::milliseconds kAnswerTime{500};
+
+// Send and recv: the ring of one pair, the step in which it is filled, how long a sender waits
+// for room before it buffers the rest, and how much may be buffered before the next send waits.
+inline constexpr size_t kRingBytes = 512 * kKiB;
+inline constexpr size_t kRingStepBytes = 64 * kKiB;
+inline constexpr std::chrono::microseconds kSendPatience{300};
+inline constexpr size_t kMaxBufferedSendBytes = 4096 * kMiB;
+
+// The largest message between hosts, and the smallest one whose buffer is worth recycling.
+inline constexpr size_t kFrameBytes = 4 * kMiB;
+inline constexpr size_t kPooledFrameBytes = 64 * kKiB;
+inline constexpr size_t kPooledFrames = 8;
+
+}  // namespace xla_coll::comm::tuning
