@@ -1,0 +1,26 @@
+// Calling XLA's CPU plugin, and making errors of our own that pass for its errors.
+#pragma once
+
+#include <string>
+
+#include "pjrt_c_api.h"
+
+namespace xla_coll::pjrt {
+
+// The unchanged function table of XLA's plugin.
+const PJRT_Api& Cpu();
+
+// Loads it, with its large buffers pooled and our FFI handler registered. Throws if it cannot.
+void LoadCpuPlugin(const std::string& path);
+
+// Destroys an error of XLA's plugin, and returns its message.
+std::string TakeMessage(PJRT_Error* error);
+void ThrowIfError(PJRT_Error* error);
+
+// An error that the three functions after it understand, along with XLA's own.
+PJRT_Error* NewError(std::string message);
+void DestroyError(PJRT_Error_Destroy_Args* args);
+void GetErrorMessage(PJRT_Error_Message_Args* args);
+PJRT_Error* GetErrorCode(PJRT_Error_GetCode_Args* args);
+
+}  // namespace xla_coll::pjrt
