@@ -1,0 +1,27 @@
+// From tensors to a checked Call. Everything here throws ArgumentError, starting with `op`.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string_view>
+#include <vector>
+
+#include "core/call.h"
+
+namespace xla_coll::pytorch {
+
+using Tensors = std::vector<at::Tensor>;
+
+at::ScalarType ToScalarType(DType dtype);
+
+// Whether the results of a kind are shaped like tensors that the caller gives.
+constexpr bool TakesLike(Kind kind) { return kind == Kind::kRecv || kind == Kind::kAllToAllUneven; }
+
+// Fills in the call's tensors, and validates it.
+void Describe(Call& call, std::string_view op, const Tensors& inputs, const Tensors& like);
+
+// That `outputs` can take the results of a described call.
+void CheckOutputs(const Call& call, std::string_view op, const Tensors& inputs,
+                  const Tensors& outputs);
+
+}  // namespace xla_coll::pytorch

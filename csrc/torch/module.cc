@@ -1,0 +1,173 @@
+// The Python module xla_coll._C. Loading it also registers the ops.
+#include <pybind11/chrono.h>
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "comm/interrupt.h"
+#include "comm/recorder.h"
+#include "comm/registry.h"
+#include "lowering/lower.h"
+#include "pjrt/handler.h"
+#include "pjrt/plugin.h"
+#include "torch/connect.h"
+#include "torch/lazy_graph.h"
+#include "torch/process_group.h"
+#include "torch/read_hooks.h"
+
+namespace xla_coll::pytorch {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Forwards to the functions of a Python module.
+class PythonLazyGraph final : public LazyGraph {
+ public:
+  explicit PythonLazyGraph(py::object module) : module_(std::move(module)) {}
+
+  std::optional<Tensors> Splice(uint64_t key, const Tensors& inputs) override {
+    return Call<std::optional<Tensors>>("splice", key, inputs);
+  }
+  void Define(uint64_t key, const std::string& name, const std::string& module) override {
+    const py::gil_scoped_acquire gil;
+    Call<void>("define", key, name, py::bytes(module));
+  }
+  std::vector<std::string> ElementTypes(const Tensors& tensors) override {
+    return Call<std::vector<std::string>>("element_types", tensors);
+  }
+  bool Launch() override { return Call<bool>("launch"); }
+  bool LaunchForReading(const Tensors& tensors) override {
+    return Call<bool>("launch_for_reading", tensors);
+  }
+  void Wait() override { Call<void>("wait"); }
+
+ private:
+  template <typename Result, typename... Args>
+  Result Call(const char* name, const Args&... args) {
+    const py::gil_scoped_acquire gil;
+    return module_.attr(name)(args...).template cast<Result>();
+  }
+
+  py::object module_;
+};
+
+std::vector<GlobalRank> ToGlobal(const std::vector<int>& ranks) {
+  std::vector<GlobalRank> global;
+  global.reserve(ranks.size());
+  for (const int rank : ranks) global.push_back(GlobalRank{rank});
+  return global;
+}
+
+void BindGroups(py::module_& module) {
+  // c10d tells a whole group from a backend by its Python type.
+  py::class_<ProcessGroup, c10::intrusive_ptr<ProcessGroup>, c10d::ProcessGroup>(module,
+                                                                                 "ProcessGroup");
+  module.def(
+      "connect",
+      [](const c10::intrusive_ptr<c10d::Store>& store, std::string name,
+         const std::vector<int>& ranks, GroupRank rank, int world_size, bool is_default,
+         std::chrono::milliseconds timeout, bool share_memory, std::string host_label,
+         decltype(GroupOptions::make_gloo) make_gloo) {
+        const GroupOptions options{std::move(name),
+                                   ToGlobal(ranks),
+                                   rank,
+                                   world_size,
+                                   is_default,
+                                   timeout,
+                                   {share_memory, std::move(host_label)},
+                                   std::move(make_gloo)};
+        return c10::make_intrusive<ProcessGroup>(store, Connect(store, options), timeout);
+      },
+      "store"_a, "name"_a, "ranks"_a, "rank"_a, "world_size"_a, "is_default"_a, "timeout"_a,
+      "share_memory"_a, "host_label"_a, "make_gloo"_a, WithoutGil());
+  module.def("has_group", [](const std::string& name) { return Group::Find(name) != nullptr; });
+  module.def("group_ranks", [](const std::string& name) {
+    const auto group = Group::Resolve(name, "group_ranks");
+    std::vector<int> ranks;
+    for (const GlobalRank member : group->info().members) ranks.push_back(static_cast<int>(member));
+    return ranks;
+  });
+  module.def("host_leaders", [](const std::string& name) {
+    return Group::Resolve(name, "host_leaders")->info().leaders;
+  });
+  module.def("close_all", Group::CloseAll, WithoutGil());
+  module.def(
+      "abort_all",
+      [](const std::string& deed) {
+        if (comm::Registry::InForkedChild()) return;
+        for (const auto& communicator : comm::Registry::Get().All()) {
+          const comm::GroupInfo& group = communicator->group();
+          communicator->Abort(group.Mention({group.rank}) + " " + deed);
+        }
+      },
+      WithoutGil());
+  // The checks of an op that meta tensors cannot stand in for: devices, and overlap.
+  module.def("check_placement",
+             [](const std::string& op, const Tensors& inputs, const Tensors& outputs) {
+               Call call{.kind = Kind::kRecv};
+               Describe(call, op, inputs, outputs);
+               CheckOutputs(call, op, inputs, outputs);
+             });
+  module.def("count_interrupts", comm::CountInterrupts);
+  module.def("configure_trace", [](int rank, int world_size, std::string directory) {
+    comm::Recorder::Get().Configure(GlobalRank{rank}, world_size, std::move(directory));
+  });
+  module.def("dump_trace", [](const std::string& reason, std::string directory) {
+    return comm::Recorder::Get().Dump(reason, std::move(directory));
+  });
+}
+
+void BindRuntime(py::module_& module) {
+  module.def("prepare_plugin", [](const std::string& path, int rank, int world_size) {
+    pjrt::PreparePlugin(path, GlobalRank{rank}, world_size);
+  });
+  module.def("plugin_is_running", pjrt::PluginIsRunning);
+  module.def("set_connector", [](const std::function<std::string(std::vector<int>)>& connect) {
+    comm::Registry::Get().set_connector([connect](const std::vector<GlobalRank>& members) {
+      std::vector<int> ranks;
+      ranks.reserve(members.size());
+      for (const GlobalRank member : members) ranks.push_back(static_cast<int>(member));
+      return connect(std::move(ranks));
+    });
+  });
+  module.def("attach_lazy_graph", [](py::object graph) {
+    SetLazyGraph(std::make_unique<PythonLazyGraph>(std::move(graph)));
+    InstallReadHooks();
+  });
+  module.def("launch_lazy_collectives", LaunchLazyCollectives);
+  module.def("expected_token", pjrt::ExpectedToken);
+  module.def("graph_failure_count", pjrt::FailureCount);
+  module.def("find_failure", pjrt::FindFailure);
+  // The module of a call, given in the form of Serialize, for checking it with other XLA builds.
+  module.def(
+      "lower",
+      [](const std::string& call, const std::vector<int>& ranks, int world_size, GroupRank rank,
+         bool pin_layout, int64_t capacity) {
+        const Call parsed = ParseCall(call);
+        const lowering::Target target{"", ToGlobal(ranks), world_size, rank, pin_layout, capacity};
+        lowering::RequirePortable(parsed, target);
+        return py::bytes(lowering::Lower(parsed, target));
+      },
+      "call"_a, "ranks"_a, "world_size"_a, "rank"_a = 0, "pin_layout"_a = false, "capacity"_a = 0);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(std::move(error));
+    } catch (const CommError& failure) {
+      PyErr_SetString(py::module_::import("torch.distributed").attr("DistBackendError").ptr(),
+                      failure.what());
+    } catch (const std::system_error& failure) {
+      PyErr_SetString(PyExc_OSError, failure.what());
+    }
+  });
+  BindGroups(module);
+  BindRuntime(module);
+}
+
+}  // namespace xla_coll::pytorch
