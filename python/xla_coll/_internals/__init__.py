@@ -1,0 +1,11 @@
+"""Every use of a private name of torch or torch_xla, and every hook into them.
+
+docs/architecture.md lists the hooks. None changes what a Gloo or NCCL group does.
+"""
+
+
+def install_hooks() -> None:
+    from . import c10d, graph
+
+    c10d.install()
+    graph.install()

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+
+from harness import Workers
+
+os.environ["MASTER_ADDR"] = "127.0.0.1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def workers():
+    """`workers(size, hosts=None, **env)` gives ranks that tests share, so leave them usable."""
+    pools = {}
+
+    def get(size, hosts=None, **env):
+        key = (size, hosts, *sorted(env.items()))
+        if key in pools and pools[key].broken:
+            pools.pop(key).close()
+        if key not in pools:
+            pools[key] = Workers(size, hosts, env)
+        return pools[key]
+
+    yield get
+    for pool in pools.values():
+        pool.close()
