@@ -5,7 +5,8 @@ docs/architecture.md lists the hooks. None changes what a Gloo or NCCL group doe
 
 
 def install_hooks() -> None:
-    from . import c10d, graph
+    from . import c10d, functional_collectives, graph
 
     c10d.install()
     graph.install()
+    functional_collectives.install()

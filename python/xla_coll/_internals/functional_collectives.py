@@ -1,0 +1,110 @@
+"""PyTorch's functional collectives on XLA tensors, in terms of our ops.
+
+torch_xla's kernels for them ignore the group. They stay in charge of groups that are not ours.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed._functional_collectives
+import torch_xla._internal.c10d_registration  # noqa: F401  (else it would replace our broadcast)
+from torch import Tensor
+
+from .. import _C
+
+_ops = torch.ops.xla_coll
+_libraries: list[torch.library.Library] = []  # a kernel lives as long as its library
+# xm.all_reduce comes this way too, with its own names for these.
+_REDUCTIONS = {"mul": "product", "and": "band", "or": "bor"}
+
+
+def _all_reduce(inputs: list[Tensor], op: str, group: str) -> Any:
+    # Only xm.all_reduce names no group. It pins layouts, and a graph must pin all or none.
+    return _ops.all_reduce_coalesced(inputs, _REDUCTIONS.get(op, op), group, pin_layout=not group)
+
+
+def _all_gather(inputs: list[Tensor], size: int, group: str) -> Any:
+    return _ops.all_gather_coalesced(inputs, 0, group)
+
+
+def _reduce_scatter(inputs: list[Tensor], op: str, size: int, group: str) -> Any:
+    return _ops.reduce_scatter_coalesced(inputs, op, 0, group)
+
+
+def _broadcast(inputs: list[Tensor], root: int, group: str) -> Any:
+    return _ops.broadcast_coalesced(inputs, root, group)
+
+
+def _reshard(inputs: list[Tensor], gather_dim: int, shard_dim: int, group: str) -> Any:
+    return _ops.all_to_all_coalesced(inputs, shard_dim, gather_dim, group)
+
+
+def _all_to_all_single(input: Tensor, received: list[int], sent: list[int], group: str) -> Tensor:
+    # Sizes that are even on this rank need not be so on the others.
+    like = [input.new_empty((rows, *input.shape[1:])) for rows in received]
+    return torch.cat(_ops.all_to_all_uneven(torch.split_with_sizes_copy(input, sent), like, group))
+
+
+def _single(coalesced: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda input, *args: coalesced([input], *args)[0]
+
+
+def _all_reduce_in_place(inputs: list[Tensor], op: str, group: str) -> list[Tensor]:
+    _ops.all_reduce_coalesced_out(inputs, inputs, op, group)
+    return inputs
+
+
+def _broadcast_in_place(inputs: list[Tensor], root: int, group: str) -> list[Tensor]:
+    _ops.broadcast_coalesced_out(inputs, inputs, root, group)
+    return inputs
+
+
+def _all_gather_out(input: Tensor, size: int, group: str, *, out: Tensor) -> Tensor:
+    return out.copy_(_all_gather([input], size, group)[0].view(out.shape))
+
+
+# The last positional argument of each is the name of the group.
+_FUNCTIONAL: dict[str, Callable[..., Any]] = {
+    "_c10d_functional::all_gather_into_tensor": _single(_all_gather),
+    "_c10d_functional::all_gather_into_tensor_coalesced": _all_gather,
+    "_c10d_functional::all_reduce": _single(_all_reduce),
+    "_c10d_functional::all_reduce_coalesced": _all_reduce,
+    "_c10d_functional::all_to_all_single": _all_to_all_single,
+    "_c10d_functional::broadcast": _single(_broadcast),
+    "_c10d_functional::reduce_scatter_tensor": _single(_reduce_scatter),
+    "_c10d_functional::reduce_scatter_tensor_coalesced": _reduce_scatter,
+    "_dtensor::shard_dim_alltoall": _single(_reshard),
+}
+_MUTATING: dict[str, Callable[..., Any]] = {
+    "_c10d_functional::all_gather_into_tensor_out": _all_gather_out,
+    "_c10d_functional::all_reduce_": _single(_all_reduce_in_place),
+    "_c10d_functional::all_reduce_coalesced_": _all_reduce_in_place,
+    "_c10d_functional::broadcast_": _single(_broadcast_in_place),
+}
+
+
+def _override(name: str, key: str, ours: Callable[..., Any]) -> None:
+    theirs = torch.library.get_kernel(name, key)
+
+    def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        if _C.has_group(args[-1]):
+            return ours(*args, **kwargs)
+        return theirs.call_boxed(keys, *args, **kwargs)
+
+    _libraries.append(torch.library.Library(name.partition("::")[0], "IMPL"))
+    _libraries[-1].impl(name, kernel, key, with_keyset=True, allow_override=True)
+
+
+def install() -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name, ours in (_FUNCTIONAL | _MUTATING).items():
+            _override(name, "XLA", ours)
+        # Lazy tensors are functional wrappers, for which PyTorch refuses these ops.
+        for name, ours in _MUTATING.items():
+            _override(name, "Functionalize", ours)
+        # PyTorch's kernel raises once torch_xla has registered its own with another C++ signature.
+        for key in ("AutogradXLA", "AutogradCPU"):
+            _override("_c10d_functional_autograd::all_to_all_single", key, _all_to_all_single)
