@@ -1,0 +1,168 @@
+"""Moves activations and gradients between stages, each time announced by their metadata."""
+
+from __future__ import annotations
+
+from collections.abc import MutableMapping
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from xla_coll.pipelining._coordinator import METADATA_TAG, MetadataCoordinator, PipelineError
+from xla_coll.pipelining._metadata import Constant, Metadata, TensorSpec, describe
+
+Values = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a stage is in its schedule. Both ends of a transfer must agree on it."""
+
+    step: int
+    microbatch: int
+    microbatches: int
+    training: bool
+
+    @classmethod
+    def of(cls, metadata: Metadata) -> Position:
+        return cls(metadata.step, metadata.microbatch, metadata.microbatches, metadata.training)
+
+    def __str__(self) -> str:
+        mode = "training" if self.training else "evaluating"
+        return f"{mode} microbatch {self.microbatch} of {self.microbatches} in step {self.step}"
+
+
+class Exchange:
+    """The end of a pipeline's traffic that is in this process, shared by its stages on a group.
+
+    No send waits for its receiver, so any order of work that respects the data flow is free of
+    deadlock.
+    """
+
+    _by_group: ClassVar[MutableMapping[dist.ProcessGroup | None, Exchange]] = WeakValueDictionary()
+    # These outlive their stages: Gloo drops a send that nothing holds, and new stages on the same
+    # group must not read what is left in flight.
+    _failed: ClassVar[set[Exchange]] = set()
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self._coordinator = MetadataCoordinator(group)
+        self._group = group
+        self._rank = dist.get_rank(group)
+        self._local: dict[tuple[int, int, int], list[torch.Tensor]] = {}
+        self._sends: list[dist.Work] = []
+        self._running: set[int] = set()
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup | None) -> Exchange:
+        """The exchange on `group`, which lives as long as a stage holds it."""
+        group = group or dist.group.WORLD
+        return cls._by_group.setdefault(group, cls(group))
+
+    def begin_step(self, stage: int) -> None:
+        """Notes that `stage` has work to do. Raises if the pipeline has failed."""
+        self._coordinator.flush()
+        self._running.add(stage)
+
+    def end_step(self, stage: int) -> None:
+        """Completes the sends once no stage on this rank has work left.
+
+        Gloo completes a send when it is received, so to wait any sooner could deadlock.
+        """
+        self._running.discard(stage)
+        if not self._running:
+            self._coordinator.flush()
+            while self._sends:
+                self._sends.pop().wait()
+
+    def fail(self, reason: str) -> None:
+        """Ends the pipeline on every rank with `reason`."""
+        self._failed.add(self)
+        self._coordinator.fail(reason)
+
+    def send(self, values: Values, source: int, target: int, rank: int, at: Position) -> None:
+        """Sends `values` from stage `source` to stage `target`, which is on `rank`."""
+        specs = tuple(_spec(value, index, source, target) for index, value in enumerate(values))
+        self._coordinator.send(Metadata(source, target, specs, **asdict(at)), rank)
+        tensors = [value.detach() for value in values if isinstance(value, torch.Tensor)]
+        if rank == self._rank:
+            self._local[source, target, at.microbatch] = tensors
+            return
+        for tensor in tensors:
+            work = dist.isend(
+                tensor.contiguous(), group=self._group, group_dst=rank, tag=_tag(source, target)
+            )
+            assert work is not None
+            self._sends.append(work)
+
+    def recv(
+        self, ranks: dict[int, int], target: int, device: torch.device, at: Position
+    ) -> dict[int, Values]:
+        """Receives for stage `target` from each stage in `ranks`, which maps it to its rank.
+
+        The tensors are autograd leaves.
+        """
+        # All metadata comes first: a wait on the host would launch the receives recorded so far.
+        announced = [self._coordinator.recv(source, target, rank) for source, rank in ranks.items()]
+        for metadata in announced:
+            _check_agreement(metadata, device, at)
+        return {
+            metadata.source: self._recv_values(metadata, ranks[metadata.source], device)
+            for metadata in announced
+        }
+
+    def _recv_values(self, metadata: Metadata, rank: int, device: torch.device) -> Values:
+        source, target = metadata.source, metadata.target
+        if rank == self._rank:
+            tensors = self._local.pop((source, target, metadata.microbatch))
+        else:
+            tensors = [
+                torch.empty(spec.shape, dtype=spec.dtype, device=device)
+                for spec in _tensor_specs(metadata)
+            ]
+            for tensor in tensors:
+                dist.recv(tensor, group=self._group, group_src=rank, tag=_tag(source, target))
+        return tuple(
+            tensors.pop(0).requires_grad_(value.requires_grad)
+            if isinstance(value, TensorSpec)
+            else value
+            for value in metadata.values
+        )
+
+
+def _tag(source: int, target: int) -> int:
+    # A tag for each pair of stages lets a rank serve its stages in any order. The microbatch
+    # stays out of it, because the tag is part of the compiled graph.
+    diagonal = source + target
+    return METADATA_TAG + 1 + diagonal * (diagonal + 1) // 2 + target
+
+
+def _spec(value: Any, index: int, source: int, target: int) -> TensorSpec | Constant:
+    if isinstance(value, torch.Tensor) and not isinstance(value, DTensor):
+        return TensorSpec.of(value)
+    if isinstance(value, Constant):
+        return value
+    raise PipelineError(
+        f"stage {source} cannot pass output {index}, a {type(value).__name__}, to stage {target}: "
+        "return a flat tuple of tensors, numbers, strings and None, with to_local() of a DTensor"
+    )
+
+
+def _tensor_specs(metadata: Metadata) -> list[TensorSpec]:
+    return [value for value in metadata.values if isinstance(value, TensorSpec)]
+
+
+def _check_agreement(metadata: Metadata, device: torch.device, at: Position) -> None:
+    source, target = metadata.source, metadata.target
+    if Position.of(metadata) != at:
+        raise PipelineError(
+            f"stage {source} is {Position.of(metadata)}, but stage {target} is {at}"
+        )
+    for spec in _tensor_specs(metadata):
+        if spec.device_type != device.type:
+            raise PipelineError(
+                f"stage {source} sends {describe([spec])} on {spec.device_type}, but stage "
+                f"{target} is on {device.type}"
+            )
