@@ -44,7 +44,7 @@ STORAGE: dict[str, np.dtype] = {
     "bfloat16": np.dtype("uint16"),
     **{
         name: np.dtype(name)
-        for name in ("float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64")
+        for name in ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
     },
 }
 

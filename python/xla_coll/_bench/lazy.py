@@ -10,9 +10,9 @@ import torch_xla.core.xla_model as xm
 from xla_coll._bench import data, ops
 from xla_coll._bench.case import STORAGE, Case
 from xla_coll._bench.data import Buffers
-from xla_coll._bench.replay import compile_replay
 from xla_coll._bench.tensors import as_array, as_tensor
 from xla_coll._bench.trial import time_calls, time_slope
+from xla_coll._internals.replay import compile_replay
 
 # The short graph already has a result that is dropped, so both graphs pay for scratch memory.
 _SHORT_GRAPH = 2
@@ -86,11 +86,14 @@ class GraphTrial(OnDevice):
         return self.count_wrong(self._long())
 
     def _compile(self, calls: int) -> Callable[[], ops.Tensors]:
-        for _ in range(calls):
-            self.trace()
-        replay = compile_replay(self.outputs)
-        finish_step()
-        return replay
+        def trace() -> ops.Tensors:
+            outputs = [torch.empty_like(output) for output in self.outputs]
+            call = ops.bind(self.buffers.case, self.buffers.rank, outputs, self.inputs)
+            for _ in range(calls):
+                call()
+            return outputs
+
+        return compile_replay(trace)
 
 
 def _extra_calls(case: Case) -> int:

@@ -12,7 +12,21 @@ METHODS = {
     "gloo-packed": "one Gloo call for the whole list, with packing and unpacking",
 }
 
-_LINE = "{:>12} {:>11} {:>8} {:>7} {:>11} {:>11} {:>6} {:>7} {:>7} {:>6} {:>8}"
+# Name, unit and width.
+_COLUMNS = [
+    ("size", "(B)", 12),
+    ("count", "(elements)", 11),
+    ("type", "", 8),
+    ("redop", "", 7),
+    ("method", "", 11),
+    ("time", "(us)", 11),
+    ("spread", "", 6),
+    ("algbw", "(GB/s)", 7),
+    ("busbw", "(GB/s)", 7),
+    ("#wrong", "", 6),
+    ("speedup", "(gloo)", 8),
+]
+_LINE = " ".join(f"{{:>{width}}}" for *_, width in _COLUMNS)
 
 
 def preamble(machine: dict[str, object], methods: list[str]) -> str:
@@ -26,8 +40,7 @@ def footer(measurements: list[Measurement]) -> str:
 
 
 def header(first: Measurement) -> str:
-    names = "size count type redop method time spread algbw busbw #wrong speedup".split()
-    units = ["(B)", "(elements)", "", "", "", "(us)", "", "(GB/s)", "(GB/s)", "", "(gloo)"]
+    names, units, _ = zip(*_COLUMNS, strict=True)
     title = f"#\n# {first.collective}, {first.ranks} ranks, {first.tensors} tensor(s) per call"
     return "\n".join([title, *("#" + _LINE.format(*words)[1:] for words in (names, units))])
 

@@ -1,0 +1,34 @@
+"""Runs a traced graph again and again without tracing it, as the `openxla` backend does."""
+
+from collections.abc import Callable
+
+import torch_xla
+from torch import Tensor
+
+from . import graph
+
+_XLAC = torch_xla._XLAC
+
+
+def compile_replay(trace: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
+    """Compiles the graph of what `trace` returns, without running it.
+
+    Nothing may be pending, now or at a replay, and `trace` must leave no tensor of its graph
+    alive. The function returned runs the graph on the same inputs, waits, and gives new results.
+    """
+    first = graph.token()
+    with graph.capture(first):
+        results = [*trace(), graph.token()]
+    key = _XLAC._get_graph_hash(results)
+    ids, inputs = _XLAC._get_tensors_xla_device_data_node(results)
+    token_index = ids.index(_XLAC._xla_get_tensor_id(first))
+    _XLAC._xla_warm_up_cache(results, [])
+
+    def replay() -> list[Tensor]:
+        inputs[token_index] = graph.token()
+        *outputs, token = _XLAC._run_cached_graph(key, inputs)
+        graph.set_token(token)
+        graph.wait()
+        return outputs
+
+    return replay
