@@ -5,8 +5,20 @@ docs/architecture.md lists the hooks. None changes what a Gloo or NCCL group doe
 
 
 def install_hooks() -> None:
-    from . import c10d, functional_collectives, graph
+    from . import (
+        c10d,
+        device_mesh,
+        device_module,
+        functional_collectives,
+        graph,
+        xla_backend,
+        xla_model,
+    )
 
     c10d.install()
     graph.install()
     functional_collectives.install()
+    device_mesh.install()
+    device_module.install()
+    xla_backend.install()
+    xla_model.install()

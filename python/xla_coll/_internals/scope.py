@@ -1,0 +1,15 @@
+"""Says whether a hook applies. Where none of this holds, torch and torch_xla behave as shipped."""
+
+import torch_xla.runtime as xr
+
+import _xla_coll_plugin
+
+from .. import _C
+
+
+def runtime_is_ours() -> bool:
+    return xr.device_type() == _xla_coll_plugin.DEVICE_TYPE and not xr.is_spmd()
+
+
+def default_group_is_ours() -> bool:
+    return _C.has_group("") and not xr.is_spmd()
