@@ -21,7 +21,7 @@ NAME = "xla_coll"
 
 
 def register() -> None:
-    dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=["cpu", "xla"])
+    dist.Backend.register_backend(NAME, create_group, extended_api=True, devices=["cpu", "xla"])
     _runtime.select_from_launcher()
     _C.set_connector(group_of)
     # This runs before torch_xla's own exit handler, which was registered earlier.
@@ -57,7 +57,7 @@ def _launcher_store() -> dist.Store:
     return dist.HashStore() if xr.world_size() == 1 else next(dist.rendezvous("env://"))[0]
 
 
-def _create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
+def create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
     # c10d lists no ranks for the default group.
     is_default = not options.global_ranks_in_group
     ranks = options.global_ranks_in_group or list(range(options.group_size))
