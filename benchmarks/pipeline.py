@@ -81,7 +81,7 @@ class Runtime:
         )
         for inputs, target in pairs:
             self._launch()
-            mse_loss(self.model(inputs), target).backward()  # type: ignore[no-untyped-call]
+            mse_loss(self.model(inputs), target).backward()
         self._finish()
 
     def pipeline_step(self, schedule: str) -> None:

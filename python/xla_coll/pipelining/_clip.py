@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from xla_coll.pipelining._stage import PipelineStage
+from ._stage import PipelineStage
 
 
 @torch.no_grad()

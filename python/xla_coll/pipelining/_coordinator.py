@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from xla_coll.pipelining._metadata import Metadata
+from ._metadata import Metadata
 
 # Far from the small tags that a script picks for its own messages on the same group.
 METADATA_TAG = 1 << 24

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from xla_coll.pipelining._coordinator import METADATA_TAG, MetadataCoordinator, PipelineError
-from xla_coll.pipelining._metadata import Constant, Metadata, TensorSpec, describe
+from ._coordinator import METADATA_TAG, MetadataCoordinator, PipelineError
+from ._metadata import Constant, Metadata, TensorSpec, describe
 
 Values = tuple[Any, ...]
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch_xla
 
-from xla_coll._internals.pipelining import SelfSendingStage, tree_map
-from xla_coll.pipelining._backward import Backward
-from xla_coll.pipelining._coordinator import PipelineError
-from xla_coll.pipelining._exchange import Exchange, Position, Values
-from xla_coll.pipelining._metadata import describe
+from .._internals.pipelining import SelfSendingStage, tree_map
+from ._backward import Backward
+from ._coordinator import PipelineError
+from ._exchange import Exchange, Position, Values
+from ._metadata import describe
 
 _Examples = torch.Tensor | tuple[torch.Tensor, ...]
 
@@ -239,9 +240,6 @@ class PipelineStage(SelfSendingStage):
 
     def _launch(self) -> None:
         if self.device.type == "xla":
-            # Not at the top: to import torch_xla selects a runtime, which host stages do not need.
-            import torch_xla
-
             torch_xla.sync()
 
 

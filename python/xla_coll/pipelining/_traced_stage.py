@@ -8,10 +8,10 @@ from torch.distributed.pipelining import Pipe
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.graph import CodeGen
 
-from xla_coll._internals.pipelining import retarget_factories
-from xla_coll.pipelining._exchange import Values
-from xla_coll.pipelining._stage import PipelineStage
-from xla_coll.pipelining._tracing import TracedInputs
+from .._internals.pipelining import retarget_factories, tree_leaves
+from ._exchange import Values
+from ._stage import PipelineStage
+from ._tracing import TracedInputs
 
 
 def build_stage(
@@ -76,8 +76,8 @@ class _TracedStage(PipelineStage):
                 known[user] = output[user.args[1]]
 
         if self.is_last:
-            results = tuple(map_arg(self._result.args, known.__getitem__)[0])
-            output = results[0] if len(results) == 1 else results
+            results = tree_leaves(map_arg(self._result.args, known.__getitem__))
+            output = results[0] if len(results) == 1 else tuple(results)
         sent = {
             target: tuple(known[node] for node in nodes) for target, nodes in self._outgoing.items()
         }

@@ -8,14 +8,14 @@ from torch.distributed.pipelining import Pipe, SplitPoint
 from torch.export import Dim
 from torch.fx import GraphModule, Node
 
-from xla_coll._internals.pipelining import (
+from .._internals.pipelining import (
     annotate_split_points,
     input_guard,
     split_program,
     tree_leaves,
 )
-from xla_coll.pipelining._coordinator import PipelineError
-from xla_coll.pipelining._metadata import describe
+from ._coordinator import PipelineError
+from ._metadata import describe
 
 _GUARD = "xla_coll_input_guard"
 
@@ -38,7 +38,8 @@ def pipeline(
     for value in tree_leaves((mb_args, mb_kwargs)):
         if isinstance(value, torch.Tensor):
             shapes[value] = [Dim.AUTO] * value.dim()
-    program = torch.export.export(module, mb_args, mb_kwargs, dynamic_shapes=shapes)
+    free = shapes.dynamic_shapes(module, mb_args, mb_kwargs)
+    program = torch.export.export(module, mb_args, mb_kwargs, dynamic_shapes=free)
     pipe = split_program(module, program, split_policy)
     pipe.split_gm.meta[_GUARD] = input_guard(program)
     return pipe
