@@ -155,6 +155,11 @@ Tensors WithAutograd(const OpDefinition& op, Request& request) {
     Refuse(op.name, ": an output requires grad, but _out ops record no gradient; use the ",
            "functional op, or torch.no_grad()");
   }
+  if (std::ranges::any_of(request.inputs, [](const at::Tensor& input) {
+        return input._fw_grad(/*level=*/0).defined();
+      })) {
+    C10_THROW_ERROR(NotImplementedError, Cat(op.name, ": forward-mode AD is not supported"));
+  }
   if (op.form == Form::kFunctional && op.kind != Kind::kSend && tracked(request.inputs)) {
     ResolveGroup(op, request);
     return CallWithGradient(std::move(request));
@@ -191,7 +196,8 @@ class Kernel final : public c10::OperatorKernel {
 
 TORCH_LIBRARY(xla_coll, library) {
   for (const OpDefinition& op : OpDefinitions()) {
-    library.def(op.schema.c_str(), {at::Tag::pt2_compliant_tag});
+    // Without the second tag, tracing runs an op whose inputs are literals, to fold it.
+    library.def(op.schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
     const auto implement = [&](c10::DispatchKey key, Kernel::Body body) {
       library.impl(op.name.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(
                                                              std::make_unique<Kernel>(op, body))));

@@ -9,8 +9,11 @@ def install_hooks() -> None:
         c10d,
         device_mesh,
         device_module,
+        dynamo,
+        effects,
         functional_collectives,
         graph,
+        openxla,
         xla_backend,
         xla_model,
     )
@@ -18,6 +21,9 @@ def install_hooks() -> None:
     c10d.install()
     graph.install()
     functional_collectives.install()
+    effects.install()
+    dynamo.install()
+    openxla.install()
     device_mesh.install()
     device_module.install()
     xla_backend.install()

@@ -11,8 +11,10 @@ import torch
 import torch.distributed._functional_collectives
 import torch_xla._internal.c10d_registration  # noqa: F401  (else it would replace our broadcast)
 from torch import Tensor
+from torch.fx import Node
 
 from .. import _C
+from . import effects
 
 _ops = torch.ops.xla_coll
 _libraries: list[torch.library.Library] = []  # a kernel lives as long as its library
@@ -85,11 +87,21 @@ _MUTATING: dict[str, Callable[..., Any]] = {
 }
 
 
+def _names_our_group(args: tuple[Any, ...]) -> bool:
+    return _C.has_group(args[-1])
+
+
+def is_ours(node: Node) -> bool:
+    """Whether `node` calls a functional collective on one of our groups."""
+    name = str(node.target).removesuffix(".default").replace(".", "::")
+    return name in _FUNCTIONAL | _MUTATING and _names_our_group(node.args)
+
+
 def _override(name: str, key: str, ours: Callable[..., Any]) -> None:
     theirs = torch.library.get_kernel(name, key)
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        if _C.has_group(args[-1]):
+        if _names_our_group(args):
             return ours(*args, **kwargs)
         return theirs.call_boxed(keys, *args, **kwargs)
 
@@ -102,6 +114,7 @@ def install() -> None:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, ours in (_FUNCTIONAL | _MUTATING).items():
             _override(name, "XLA", ours)
+            effects.trace_as(name, ours, _names_our_group)
         # Lazy tensors are functional wrappers, for which PyTorch refuses these ops.
         for name, ours in _MUTATING.items():
             _override(name, "Functionalize", ours)

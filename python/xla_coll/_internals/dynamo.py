@@ -1,0 +1,92 @@
+"""Teaches Dynamo our process groups, and the calls of torch.distributed on them."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, VariableTracker
+from torch._dynamo.variables.distributed import ProcessGroupVariable
+from torch._dynamo.variables.functions import CollectiveFunctionRewriteVariable
+
+from .. import _C, _ops
+from . import traced_c10d
+
+_REWRITTEN = {_ops.reduction_name, *(getattr(dist, name) for name in traced_c10d.__all__)}
+
+
+class _CollectiveVariable(UserFunctionVariable):
+    """A function of torch.distributed. On groups that are not ours, `stock` traces it."""
+
+    def __init__(self, fn: Callable[..., Any], *, stock: VariableTracker, **kwargs: Any) -> None:
+        super().__init__(fn, **kwargs)
+        self.stock = stock
+
+    def call_function(
+        self, tx: Any, args: Sequence[VariableTracker], kwargs: dict[str, VariableTracker]
+    ) -> VariableTracker:
+        named = dict(inspect.signature(self.fn).bind(*args, **kwargs).arguments)
+        group = _value(named.get("group"))
+        is_outsider = group == dist.GroupMember.NON_GROUP_MEMBER
+        owner = dist.group.WORLD if group is None or is_outsider else group
+        # A handle, or the rank of an unknown sender, cannot come out of a graph.
+        is_dynamic = _value(named.pop("async_op", None)) or (
+            self.fn is dist.recv
+            and all(_value(named.get(name)) is None for name in ("src", "group_src"))
+        )
+        if not isinstance(owner, _C.ProcessGroup) or is_dynamic:
+            return self.stock.call_function(tx, args, kwargs)
+        if is_outsider:
+            return ConstantVariable.create(-1 if self.fn is dist.recv else None)
+        name = self.fn.__name__
+        source = AttrSource(tx.import_source(traced_c10d.__name__), name)
+        traced = UserFunctionVariable(getattr(traced_c10d, name), source=source)
+        return traced.call_function(tx, [], named)  # type: ignore[no-any-return]
+
+
+class _ReductionNameVariable(UserFunctionVariable):
+    """`_ops.reduction_name`, run while tracing, since Dynamo cannot compare two ReduceOps."""
+
+    def call_function(
+        self, tx: Any, args: Sequence[VariableTracker], kwargs: dict[str, VariableTracker]
+    ) -> VariableTracker:
+        op = args[0].realize()
+        if op.source is not None and not op.is_python_constant():
+            install_guard(op.source.make_guard(GuardBuilder.ID_MATCH))
+        return ConstantVariable.create(self.fn(_value(op)))
+
+
+def _value(variable: VariableTracker | None) -> Any:
+    """The object behind an argument, or the argument itself if it has none, as a symbol has not."""
+    return getattr(variable, "value", variable)
+
+
+def install() -> None:
+    stock_is_group = ProcessGroupVariable.is_process_group
+    stock_can_rewrite = CollectiveFunctionRewriteVariable.can_rewrite
+    stock_create = CollectiveFunctionRewriteVariable.create
+
+    def is_process_group(value: Any) -> bool:
+        return type(value) is _C.ProcessGroup or stock_is_group(value)
+
+    # PyTorch's own table of rewrites would apply to every backend.
+    def can_rewrite(value: Any) -> bool:
+        return (inspect.isfunction(value) and value in _REWRITTEN) or stock_can_rewrite(value)
+
+    def create(tx: Any, fn: Callable[..., Any], source: Any) -> Any:
+        if fn is _ops.reduction_name:
+            return _ReductionNameVariable(fn, source=source)
+        if stock_can_rewrite(fn):
+            stock = stock_create(tx, fn, source)
+        else:
+            stock = UserFunctionVariable.create_with_source(fn, source)
+        return _CollectiveVariable(fn, stock=stock, source=source) if fn in _REWRITTEN else stock
+
+    for owner, hook in (
+        (ProcessGroupVariable, is_process_group),
+        (CollectiveFunctionRewriteVariable, can_rewrite),
+        (CollectiveFunctionRewriteVariable, create),
+    ):
+        setattr(owner, hook.__name__, staticmethod(hook))

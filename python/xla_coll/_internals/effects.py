@@ -1,0 +1,113 @@
+"""Our ops under AOTAutograd, which would otherwise drop, merge, reorder or repeat them.
+
+Each is an ordered effect: in a traced graph it takes a token from the one before it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops import effects
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.fx import GraphModule, Node, traceback
+from torch.utils.checkpoint import CheckpointPolicy
+
+_Arguments = tuple[Any, ...]
+
+
+def install() -> None:
+    for name in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = name.partition("::")
+        if namespace != "xla_coll":
+            continue
+        op = getattr(torch.ops.xla_coll, name).default
+        if name.endswith("_out"):
+            torch.library.register_torch_dispatch(op, FunctionalTensorMode, _replace_outputs)
+            torch.library.register_torch_dispatch(op, FakeTensorMode, _forget_constants)
+        else:
+            effects._register_effectful_op(op, effects._EffectType.ORDERED)
+            torch.library.register_torch_dispatch(op, FunctionalTensorMode, _never_recompute)
+
+
+def trace_as(name: str, ours: Callable[..., Any], applies: Callable[[_Arguments], bool]) -> None:
+    """Has tracing see `ours` in place of the op `name`, in the calls to which it `applies`."""
+
+    def rule(mode: Any, op: OpOverload, types: Any, args: _Arguments, kwargs: Any) -> Any:
+        if not applies(args):
+            return mode.__torch_dispatch__(op, types, args, kwargs)
+        with mode:
+            return ours(*args, **kwargs)
+
+    for mode in (FunctionalTensorMode, FakeTensorMode):
+        torch.library.register_torch_dispatch(name, mode, rule)
+
+
+def called_op(node: Node) -> Any:
+    """What `node` calls, with or without a token."""
+    return node.args[1] if node.target is effects.with_effects else node.target
+
+
+def strip_tokens(module: GraphModule) -> bool:
+    """Turns effects into plain calls, whose tokens are None. Says whether there were any."""
+    nodes = module.graph.find_nodes(op="call_function", target=effects.with_effects)
+    for node in nodes:
+        node.target = _call_in_order
+    module.recompile()
+    return bool(nodes)
+
+
+def _call_in_order(token: None, op: OpOverload, *args: Any, **kwargs: Any) -> _Arguments:
+    results = op(*args, **kwargs)
+    return (token, *results) if isinstance(results, tuple) else (token, results)
+
+
+def _never_recompute(mode: Any, op: OpOverload, types: Any, args: _Arguments, kwargs: Any) -> Any:
+    # Each rank's compiler would decide for itself which checkpointed collectives to run again.
+    with mock.patch.dict(traceback.get_current_meta(), recompute=CheckpointPolicy.MUST_SAVE):
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+
+
+def _replace_outputs(mode: Any, op: OpOverload, types: Any, args: _Arguments, kwargs: Any) -> Any:
+    """Traces an `_out` op as its functional twin. The C++ kernel for that would bypass effects."""
+    outputs, *rest = args
+    if not all(isinstance(output, FunctionalTensor) for output in outputs):
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+    twin = getattr(torch.ops.xla_coll, op._opname.removesuffix("_out")).default
+    for position, argument in enumerate(twin._schema.arguments):
+        if argument.name == "like":
+            rest.insert(position, outputs)
+    with mode:
+        results = twin(*rest, **kwargs)
+        _check_outputs(op._opname, outputs, results)
+        for output, result in zip(outputs, results, strict=True):
+            if output.is_contiguous():
+                output.replace_(result.from_functional())
+                output.commit_update()
+                output.sync()
+            else:  # later views of the output rely on its strides
+                output.copy_(result)
+    return None
+
+
+def _check_outputs(op: str, outputs: list[Tensor], results: list[Tensor]) -> None:
+    """The op's own check cannot compare symbolic sizes."""
+    if len(outputs) != len(results):
+        raise ValueError(f"{op}: outputs has {len(outputs)} tensors, but needs {len(results)}")
+    for index, (output, result) in enumerate(zip(outputs, results, strict=True)):
+        if (output.dtype, output.shape) != (result.dtype, result.shape):
+            raise ValueError(
+                f"{op}: outputs[{index}] is {output.dtype} of shape {list(output.shape)}, "
+                f"but needs to be {result.dtype} of shape {list(result.shape)}"
+            )
+
+
+def _forget_constants(mode: Any, op: OpOverload, types: Any, args: _Arguments, kwargs: Any) -> Any:
+    # Fake tensors remember small literals, and miss a write to a tensor that is in a list.
+    for output in args[0]:
+        if getattr(output, "constant", None) is not None:
+            mode.fake_tensor_converter.invalidate_constant_aliases(output.constant)
+    return mode.__torch_dispatch__(op, types, args, kwargs)
