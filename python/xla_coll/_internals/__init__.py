@@ -9,8 +9,10 @@ def install_hooks() -> None:
         c10d,
         device_mesh,
         device_module,
+        dtensor,
         dynamo,
         effects,
+        fully_shard,
         functional_collectives,
         graph,
         openxla,
@@ -26,5 +28,7 @@ def install_hooks() -> None:
     openxla.install()
     device_mesh.install()
     device_module.install()
+    dtensor.install()
+    fully_shard.install()
     xla_backend.install()
     xla_model.install()

@@ -1,6 +1,6 @@
 """``torch.xla``, which activation checkpointing, DTensor and ``fully_shard`` look for.
 
-A lazy graph has a single order, so streams and events are the CPU's, which do nothing.
+A lazy graph has a single order, so streams and events do nothing, like the CPU's.
 """
 
 import contextlib
@@ -10,9 +10,7 @@ import sys
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
-from torch.cpu import Event, Stream, current_stream, stream
-
-__all__ = ["Event", "Stream", "current_stream", "stream"]
+from torch.cpu import Event
 
 # DTensor reads a generator's state as a seed and an offset, and gives each shard its own offset.
 _RNG_STATE = struct.Struct("=QQ")
@@ -20,6 +18,11 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 # Checkpointing restores the generator only if this is set, and asks only when given XLA tensors.
 _initialized = True
+
+
+class Stream(torch.cpu.Stream):
+    def record_event(self) -> Event:  # type: ignore[override]
+        return Event()
 
 
 def install() -> None:
@@ -50,6 +53,14 @@ def device(_device: object) -> contextlib.AbstractContextManager[None]:
 
 def set_device(_device: object) -> None:
     pass
+
+
+def current_stream(_device: object = None) -> Stream:
+    return Stream()
+
+
+def stream(_stream: Stream) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 def synchronize(_device: object = None) -> None:

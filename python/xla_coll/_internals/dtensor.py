@@ -1,0 +1,42 @@
+"""Lets a DTensor hold an XLA tensor.
+
+An XLA tensor is a functional wrapper, which needs the Functionalize dispatch key to keep its views
+up to date. PyTorch turns that key off inside the ``__torch_dispatch__`` of any tensor subclass.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed._functional_collectives as functional
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+def install() -> None:
+    dispatch = DTensor._op_dispatcher.dispatch
+    wrap = functional._maybe_wrap_tensor
+
+    def dispatch_functionalized(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        if not _holds_lazy_tensor(args):
+            return dispatch(op, args, kwargs)
+        with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Functionalize, False):
+            return dispatch(op, args, kwargs)
+
+    def wrap_unless_lazy(result: Tensor) -> Tensor:
+        # The wrapper is a subclass that waits at first use, and in a graph there is no waiting.
+        return result if _is_lazy(result) else wrap(result)
+
+    DTensor._op_dispatcher.dispatch = dispatch_functionalized  # type: ignore[assignment, method-assign]
+    functional._maybe_wrap_tensor = wrap_unless_lazy  # type: ignore[assignment]
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    return (
+        tensor.is_xla and not torch.compiler.is_compiling() and torch._is_functional_tensor(tensor)
+    )
+
+
+def _holds_lazy_tensor(value: object) -> bool:
+    if isinstance(value, DTensor):
+        return _is_lazy(value._local_tensor)
+    return isinstance(value, (list, tuple)) and any(map(_holds_lazy_tensor, value))

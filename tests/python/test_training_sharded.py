@@ -1,0 +1,209 @@
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch_xla
+import torch_xla.core.xla_model as xm
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel, consolidate_sharded_state_dicts
+from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
+
+from training_support import (
+    assert_matches_one_process,
+    make_model,
+    sgd,
+    train,
+    train_data_parallel,
+    whole_weights,
+)
+
+on_both_devices = pytest.mark.parametrize("device", ["xla", "cpu"])
+
+COALESCED = {
+    "coalesce_all_gather_ops": True,
+    "shard_param_on_dim_0": True,  # torch_xla's coalescing assumes it
+    "reduce_scatter_bucket_size_mb": 1,
+}
+
+
+def tensor_parallel(model, mesh):
+    for block in model[:2]:
+        parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    return model
+
+
+def fully_sharded(model, mesh, **options):
+    for module in [*model[:2], model]:
+        fully_shard(module, mesh=mesh, **options)
+    return model
+
+
+def test_optimizer_step_of_xla_model_matches_one_process(workers):
+    def run():
+        model = make_model(seed=dist.get_rank()).to("xla")
+        xm.broadcast_master_param(model)
+        optimizer = sgd(model.parameters())
+        losses = train_data_parallel(model, optimizer, "xla", step_with=xm.optimizer_step)
+        assert_matches_one_process(losses, whole_weights(model))
+
+    workers(2).run(run)
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (2, {}),
+        (2, {"flatten_parameters": True}),
+        (4, COALESCED),
+    ],
+    ids=["defaults", "flattened", "coalesced"],
+)
+def test_torch_xla_fsdp_matches_one_process(workers, size, options):
+    def run():
+        shard = functools.partial(XlaFullyShardedDataParallel, **options)
+        model = make_model().to("xla")
+        model[0], model[1] = shard(model[0]), shard(model[1])
+        model = shard(model)
+        losses = train_data_parallel(model, sgd(model.parameters()), "xla")
+
+        shards = [None] * size
+        dist.all_gather_object(shards, {k: v.cpu() for k, v in model.state_dict().items()})
+        whole = make_model()
+        whole.load_state_dict(consolidate_sharded_state_dicts(shards, model.get_shard_metadata()))
+        assert_matches_one_process(losses, whole_weights(whole))
+
+    workers(size).run(run)
+
+
+@pytest.mark.parametrize(("size", "bucket_mb"), [(2, 0), (4, 1)], ids=["defaults", "coalesced"])
+def test_torch_xla_zero_1_matches_one_process(workers, size, bucket_mb):
+    def run():
+        model = make_model().to("xla")
+        optimizer = ZeroRedundancyOptimizer(
+            model.parameters(),
+            torch.optim.SGD,
+            lr=0.1,
+            momentum=0.9,
+            grad_clipping=False,
+            pin_layout=not bucket_mb,
+            bucket_cap_mb_all_gather=bucket_mb,
+            bucket_cap_mb_reduce_scatter=bucket_mb,
+        )
+        losses = train_data_parallel(model, optimizer, "xla")
+        assert_matches_one_process(losses, whole_weights(model))
+
+    workers(size).run(run)
+
+
+@on_both_devices
+def test_tensor_parallelism_matches_one_process(workers, device):
+    def run():
+        model = tensor_parallel(make_model().to(device), init_device_mesh(device, (2,)))
+        assert model[0].up.weight.to_local().shape == (6, 8)
+        losses = train(model, sgd(model.parameters()), device)
+        assert_matches_one_process(losses, whole_weights(model))
+
+    workers(2).run(run)
+
+
+@on_both_devices
+@pytest.mark.parametrize("reshard", [True, False], ids=["reshard", "keep"])
+def test_fully_shard_matches_one_process(workers, device, reshard):
+    def run():
+        mesh = init_device_mesh(device, (2,))
+        model = fully_sharded(make_model(), mesh, reshard_after_forward=reshard)
+        losses = train_data_parallel(model, sgd(model.parameters()), device)
+        assert model[0].up.weight.to_local().shape == (6, 8)
+        assert_matches_one_process(losses, whole_weights(model))
+
+    workers(2).run(run)
+
+
+@on_both_devices
+def test_fully_shard_with_replicas_matches_one_process(workers, device):
+    def run():
+        mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("replicate", "shard"))
+        model = fully_sharded(make_model(), mesh)
+        losses = train_data_parallel(model, sgd(model.parameters()), device)
+        assert_matches_one_process(losses, whole_weights(model))
+
+    workers(4).run(run)
+
+
+@on_both_devices
+def test_fully_shard_over_tensor_parallelism_matches_one_process(workers, device):
+    def run():
+        mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("data", "tensor"))
+        model = tensor_parallel(make_model().to(device), mesh["tensor"])
+        model = fully_sharded(model, mesh["data"])
+        losses = train(model, sgd(model.parameters()), device, mesh["data"].get_local_rank(), 2)
+        dist.all_reduce(losses, dist.ReduceOp.AVG)
+        assert_matches_one_process(losses, whole_weights(model))
+
+    workers(4).run(run)
+
+
+@on_both_devices
+def test_training_resumes_from_a_checkpoint_on_another_number_of_ranks(workers, device, tmp_path):
+    def start(seed):
+        mesh = init_device_mesh(device, (dist.get_world_size(),))
+        model = tensor_parallel(make_model(seed).to(device), mesh)
+        return model, sgd(model.parameters())
+
+    def first_half():
+        model, optimizer = start(seed=0)
+        losses = train(model, optimizer, device, steps=range(2))
+        weights, momenta = get_state_dict(model, optimizer)
+        dcp.save({"weights": weights, "momenta": momenta}, checkpoint_id=tmp_path)
+        return losses
+
+    def second_half(earlier):
+        model, optimizer = start(seed=1)
+        weights, momenta = get_state_dict(model, optimizer)
+        dcp.load({"weights": weights, "momenta": momenta}, checkpoint_id=tmp_path)
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=momenta)
+        losses = train(model, optimizer, device, steps=range(2, 4))
+        assert_matches_one_process(torch.cat([earlier, losses]), whole_weights(model))
+
+    workers(2).run(second_half, workers(4).run(first_half)[0])
+
+
+def test_a_mesh_of_xla_devices_has_a_real_group_along_each_dimension(workers):
+    def run():
+        mesh = init_device_mesh("xla", (2, 2), mesh_dim_names=("rows", "columns"))
+        sums = [torch.tensor(10 ** dist.get_rank(), device="xla") for _ in range(2)]
+        dist.all_reduce(sums[0], group=mesh.get_group("rows"))
+        dist.all_reduce(sums[1], group=mesh["columns"].get_group())
+        return [each.item() for each in sums]
+
+    assert workers(4).run(run) == [[101, 11], [1010, 11], [101, 1100], [1010, 1100]]
+
+
+def test_distribute_tensor_gives_a_dtensor_of_rank_0s_data(workers):
+    def run():
+        whole = torch.arange(15.0).view(5, 3)
+        mesh = init_device_mesh("xla", (2,))
+        rows = distribute_tensor(whole + 100 * dist.get_rank(), mesh, [Shard(0)])
+        assert type(rows) is DTensor
+        for placed, dim in ((rows, 0), (rows.redistribute(placements=[Shard(1)]), 1)):
+            assert placed.to_local().tolist() == whole.chunk(2, dim)[dist.get_rank()].tolist()
+
+    workers(2).run(run)
+
+
+def test_random_dtensors_agree_between_replicas_and_differ_between_shards(workers):
+    def run():
+        torch_xla.manual_seed(0)
+        mesh = init_device_mesh("xla", (2, 2))
+        tensor = distribute_tensor(torch.zeros(16), mesh, [Replicate(), Shard(0)])
+        return [tensor.uniform_().to_local().tolist() for _ in range(2)]
+
+    draws = workers(4).run(run)
+    assert draws[:2] == draws[2:]
+    assert len({tuple(draw) for shard in draws[:2] for draw in shard}) == 4
