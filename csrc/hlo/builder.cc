@@ -91,6 +91,14 @@ Value Builder::Convert(const Value& value, DType dtype) {
   return dtype == value.spec.dtype ? value : Op("convert", {dtype, value.spec.dims}, {value});
 }
 
+Value Builder::Bitcast(const Value& value, DType dtype) {
+  // XLA has no bitcast for predicates, which are 0 or 1 anyway.
+  if (dtype == value.spec.dtype || dtype == DType::kBool || value.spec.dtype == DType::kBool) {
+    return Convert(value, dtype);
+  }
+  return Op("bitcast-convert", {dtype, value.spec.dims}, {value});
+}
+
 Value Builder::Reshape(const Value& value, Dims dims) {
   if (dims == value.spec.dims) return value;
   return Op("reshape", {value.spec.dtype, std::move(dims)}, {value});

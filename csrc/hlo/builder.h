@@ -45,6 +45,7 @@ class Builder {
   Value Full(const TensorSpec& spec, uint32_t value);
   Value Broadcast(const Value& value, Dims dims, const Dims& axes = {});
   Value Convert(const Value& value, DType dtype);
+  Value Bitcast(const Value& value, DType dtype);
   Value Reshape(const Value& value, Dims dims);
   Value Transpose(const Value& value, const Dims& order);
   Value Slice(const Value& value, size_t axis, int64_t start, int64_t size);

@@ -41,6 +41,27 @@ Values LowerBody(Context& context, const Call& call, const Values& inputs) {
   Refuse(Info(call.kind).name, " has no HLO form");
 }
 
+// A compiler may widen a narrow float for a transpose or a select, which alters its NaNs. So calls
+// that put those around their collective move such values as integers.
+Values LowerBitExact(Context& context, Call call, Values values) {
+  if (Info(call.kind).reduces || call.kind == Kind::kAllGather) {
+    return LowerBody(context, call, values);
+  }
+  const auto carrier = [](DType dtype) {
+    const DTypeInfo& info = Info(dtype);
+    return info.category == Category::kHalf || info.category == Category::kOpaque ? info.bits
+                                                                                  : dtype;
+  };
+  const std::vector<TensorSpec> results = Results(call);
+  for (TensorSpec& spec : call.like) spec.dtype = carrier(spec.dtype);
+  for (Value& value : values) value = context.builder().Bitcast(value, carrier(value.spec.dtype));
+  values = LowerBody(context, call, values);
+  for (size_t i = 0; i < results.size(); ++i) {
+    values[i] = context.builder().Bitcast(values[i], results[i].dtype);
+  }
+  return values;
+}
+
 // Whether the instructions that the call becomes allow replica groups of different sizes.
 bool AllowsUnequalGroups(const Call& call) {
   switch (call.kind) {
@@ -82,7 +103,7 @@ std::string Lower(const Call& call, const Target& target) {
   values = builder.Barrier(values);
   context.token() = values.back();
   values.pop_back();
-  values = LowerBody(context, call, values);
+  values = LowerBitExact(context, call, values);
   values.push_back(context.token());
   values = builder.Barrier(values);
   if (call.kind == Kind::kSend) values = {values.back()};

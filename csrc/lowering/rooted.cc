@@ -9,14 +9,6 @@ namespace {
 bool IsComplex(DType dtype) { return Info(dtype).category == Category::kComplex; }
 DType Component(DType complex) { return complex == DType::kC64 ? DType::kF32 : DType::kF64; }
 
-Value Bitcast(hlo::Builder& builder, const Value& value, DType dtype) {
-  // XLA has no bitcast for predicates, which are 0 or 1 anyway.
-  if (dtype == value.spec.dtype || dtype == DType::kBool || value.spec.dtype == DType::kBool) {
-    return builder.Convert(value, dtype);
-  }
-  return builder.Op("bitcast-convert", {dtype, value.spec.dims}, {value});
-}
-
 // Applies `sum` to the root's bits. A complex value travels as two.
 Values SumRootBits(Context& context, const Values& inputs, GroupRank root,
                    const std::function<Values(const Values&)>& sum) {
@@ -29,7 +21,7 @@ Values SumRootBits(Context& context, const Values& inputs, GroupRank root,
       const TensorSpec part{Component(dtype), input.spec.dims};
       parts = {builder.Op("real", part, {input}), builder.Op("imag", part, {input})};
     }
-    for (const Value& part : parts) bits.push_back(Bitcast(builder, part, Info(dtype).bits));
+    for (const Value& part : parts) bits.push_back(builder.Bitcast(part, Info(dtype).bits));
   }
   bits = sum(KeepOnRoot(context, std::move(bits), root));
 
@@ -38,11 +30,11 @@ Values SumRootBits(Context& context, const Values& inputs, GroupRank root,
   for (const Value& input : inputs) {
     const DType dtype = input.spec.dtype;
     if (IsComplex(dtype)) {
-      const Value real = Bitcast(builder, *next++, Component(dtype));
-      const Value imag = Bitcast(builder, *next++, Component(dtype));
+      const Value real = builder.Bitcast(*next++, Component(dtype));
+      const Value imag = builder.Bitcast(*next++, Component(dtype));
       results.push_back(builder.Op("complex", {dtype, real.spec.dims}, {real, imag}));
     } else {
-      results.push_back(Bitcast(builder, *next++, dtype));
+      results.push_back(builder.Bitcast(*next++, dtype));
     }
   }
   return results;
