@@ -3,6 +3,7 @@
 Workers are forked from a server that has imported xla_coll, which saves seconds for each.
 """
 
+import copyreg
 import multiprocessing
 import os
 import resource
@@ -12,19 +13,26 @@ import traceback
 from datetime import timedelta
 
 import cloudpickle
+import torch
+import torch.distributed as dist
 
 import namespaces
+import xla_coll  # noqa: F401
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["xla_coll", "pytest", "cloudpickle"])
 
 
+def _ops(*names):
+    return getattr(torch.ops, *names) if names else torch.ops
+
+
+# So that a function for the workers may refer to these.
+copyreg.pickle(type(torch.ops), lambda ops: (_ops, ()))
+copyreg.pickle(type(torch.ops.aten), lambda namespace: (_ops, (namespace.name,)))
+
+
 def _serve(connection, rank, size, directory, env, namespace, timeout):
-    import torch
-    import torch.distributed as dist
-
-    import xla_coll  # noqa: F401
-
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ.update(env)
     torch.set_num_threads(1)
@@ -51,7 +59,7 @@ class Workers:
     be made, and otherwise labels on loopback.
     """
 
-    def __init__(self, size, hosts=None, env=None, timeout=120):
+    def __init__(self, size, hosts=None, env=None, timeout=60):
         self.size = size
         self.broken = False
         self.directory = tempfile.TemporaryDirectory(prefix="xla-coll-test-")

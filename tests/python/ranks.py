@@ -1,0 +1,42 @@
+"""Helpers for code that runs on the workers."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+import torch_xla
+import torch_xla.debug.metrics as metrics
+
+DEVICES = ["cpu", "xla"]
+# (size, hosts): shared memory at several sizes, and the hierarchy with even and uneven hosts.
+WORLDS = [(1, None), (2, None), (3, None), (4, None), (4, "0011"), (4, "0111")]
+
+
+def to(device, tensors):
+    return [tensor.to(device, copy=True) for tensor in tensors]
+
+
+def sync():
+    torch_xla.sync()
+
+
+def compilations():
+    return metrics.counter_value("UncachedCompile") or 0
+
+
+def executions():
+    return metrics.counter_value("ExecuteComputation") or 0
+
+
+def hlo(tensors):
+    return torch_xla._XLAC._get_xla_tensors_hlo(tensors)
+
+
+@functools.cache
+def subgroup(*members, backend=None):
+    return dist.new_group(list(members), backend=backend)
+
+
+def mine(value, device, shape=(3,), dtype=torch.float32):
+    """`value` plus this rank, as data and not as a constant of the graph."""
+    return torch.full(shape, value + dist.get_rank(), dtype=dtype).to(device)
