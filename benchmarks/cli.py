@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -24,7 +25,7 @@ from xla_coll._bench.report import Measurement, Report, ReportError, describe_ma
 from xla_coll._bench.sampling import Schedule
 
 _BUILD = Path(__file__).parents[1] / "build"
-_FULL = Schedule(samples=9, sample_seconds=0.02)
+_FULL = Schedule(samples=7, sample_seconds=0.02)
 _QUICK = Schedule(samples=5, sample_seconds=0.01)
 
 
@@ -61,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-b", "--minbytes", type=arguments.size, default=1, help="leave out smaller cases")
     add("-e", "--maxbytes", type=arguments.size, default=1 << 40, help="leave out larger cases")
     names = list(dict.fromkeys([*PEERS, *METHODS]))
-    selection = {"nargs": "+", "choices": names, "metavar": "NAME"}
+    selection: dict[str, Any] = {"nargs": "+", "choices": names, "metavar": "NAME"}
     add("--only", **selection, default=names, help=f"peers or methods, of: {', '.join(names)}")
     add("--without", **selection, default=[], help="peers or methods to leave out")
     add("--samples", type=arguments.positive, help="samples of each point")

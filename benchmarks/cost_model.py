@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import nnls
+from scipy.optimize import nnls  # type: ignore[import-untyped]
 
 from benchmarks.markdown import format_time, table
 from benchmarks.targets import KIB, MAIN_COLLECTIVES, MIB
@@ -131,8 +131,8 @@ def document(report: Report) -> str | None:
         "of its collective, or of its layout.",
         _errors(seen),
         "Predicted, not measured: 64 ranks on 8 hosts, with a core for each rank, and memory "
-        "bandwidth that grows with the cores. The wire is the slower of the link and the fitted "
-        "rate; a real network adds its own latency to every message.",
+        "bandwidth that grows with the cores. The wire runs at the fitted rate, or at the most "
+        "that a 100 Gbit/s link allows; a real network adds its own latency to every message.",
         _forecast(unit),
     ]
     return "\n\n".join(parts) + "\n"
@@ -168,9 +168,8 @@ def _errors(seen: list[_Observation]) -> str:
 def _forecast(unit: Costs) -> str:
     layout = Layout(ranks=64, hosts=8, ranks_per_core=1)
     rows = []
-    for gigabits in (10, 100):
-        linked = unit._replace(wire=max(unit.wire, 8e-9 / gigabits))
+    for wire, costs in (("as fitted", unit), ("100 Gbit/s", unit._replace(wire=8 / 100e9))):
         for size in (4 * KIB, MIB, 16 * MIB, 256 * MIB):
-            times = [np.dot(linked, count_costs(c, size, layout)) for c in MAIN_COLLECTIVES]
-            rows.append([f"{gigabits} Gbit/s", format_size(size), *map(format_time, times)])
-    return table(["Link", "Size", *MAIN_COLLECTIVES], rows)
+            times = [np.dot(costs, count_costs(c, size, layout)) for c in MAIN_COLLECTIVES]
+            rows.append([wire, format_size(size), *map(format_time, times)])
+    return table(["Wire", "Size", *MAIN_COLLECTIVES], rows)

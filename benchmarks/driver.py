@@ -33,11 +33,14 @@ class Plan:
 
 
 def measure(plan: Plan) -> Iterator[list[Measurement]]:
-    """Yields the points of one layout, collective and size at a time: these are interleaved."""
-    layouts: dict[tuple[int, int], dict[tuple[str, int], list[Point]]] = {}
-    for point in sorted(plan.points, key=lambda p: (p.hosts, p.case.ranks, p.case.size)):
+    """Yields the points of one layout, collective, size and count at a time, interleaved."""
+    layouts: dict[tuple[int, int], dict[tuple[str, int, int], list[Point]]] = {}
+    for point in sorted(
+        plan.points, key=lambda p: (p.hosts, p.case.ranks, p.case.size, p.case.collective)
+    ):
         batches = layouts.setdefault((point.hosts, point.case.ranks), collections.defaultdict(list))
-        batches[point.case.collective, point.case.size].append(point)
+        # A list gets a batch of its own: its live tensors would slow the lazy steps of the others.
+        batches[point.case.collective, point.case.size, len(point.case.shapes)].append(point)
 
     with tqdm(total=len(plan.points), unit="point", leave=False, disable=None) as progress:
         for (hosts, ranks), batches in layouts.items():

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -11,7 +12,7 @@ from xla_coll._bench.plot import plot_sweep, size_axis
 from xla_coll._bench.report import Measurement
 
 # A line follows the fastest of its methods at each size.
-_HEADLINE = {
+_HEADLINE: dict[str, tuple[list[str], dict[str, Any]]] = {
     "xla_coll, in a graph": (["graph"], {"color": "#0b5cad", "linewidth": 2.5}),
     "xla_coll, host call": (["host"], {"color": "#56a8e8", "linewidth": 2.5}),
     "MPI (the faster of MPICH and Open MPI)": (

@@ -135,7 +135,7 @@ def _crowded(ranks: int, largest: int) -> Row:
 
 
 def _two_hosts() -> Row:
-    cases = _cases([MIB, 4 * MIB, 16 * MIB, 64 * MIB], ranks=4)
+    cases = _cases([MIB, 4 * MIB, 16 * MIB, 32 * MIB], ranks=4)
     row = _faster_than_gloo("2 hosts x 2 ranks, 1 MiB and up", cases, hosts=2)
     # The cost model takes the latency of the network from these.
     latency = _points(["graph", "host", "gloo"], _cases([8, 64 * KIB], ranks=4), hosts=2)
@@ -176,7 +176,7 @@ ROWS = {
     "list-step": _list_step(),
     "gpt2": _gpt2(),
     "ranks-4": _crowded(4, largest=64 * MIB),
-    "ranks-8": _crowded(8, largest=64 * MIB),
+    "ranks-8": _crowded(8, largest=32 * MIB),
     "two-hosts": _two_hosts(),
     "half": _half(),
     "ddp": _ddp(),

@@ -1,5 +1,7 @@
 """A DistributedDataParallel training step on host tensors, in the default group."""
 
+from typing import cast
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -18,9 +20,12 @@ class DdpTrial:
         torch.manual_seed(0)
         shapes = buffers.case.shapes
         self._layers = nn.Sequential(*(nn.Linear(n, m, bias=False) for m, n in shapes))
+        for weight in self._layers.parameters():
+            # Keeps the signal from fading with depth, to where any gradient would pass for right.
+            nn.init.kaiming_normal_(weight, nonlinearity="linear")
         self._batches = torch.randn(buffers.case.ranks, _BATCH, shapes[0][1])
         self._model = self._wrap(self._layers)
-        self._optimizer = torch.optim.SGD(self._layers.parameters(), lr=1e-3)
+        self._optimizer = torch.optim.SGD(self._layers.parameters(), lr=1e-5)
 
     def time(self, repeats: int) -> float:
         return time_calls(self._step, repeats)
@@ -28,12 +33,12 @@ class DdpTrial:
     def wrong(self) -> int:
         """Gradient elements that differ from those of the batches that this rank answers for."""
         weights = list(self._layers.parameters())
-        expected = torch.autograd.grad(self._layers(self._covered()).square().mean(), weights)
+        loss = self._layers(self._covered()).square().mean()
+        expected = torch.cat(torch.autograd.grad(loss, weights))
         self._step()
-        return sum(
-            int((~torch.isclose(w.grad, e, rtol=1e-3, atol=1e-4 * float(e.abs().max()))).sum())
-            for w, e in zip(weights, expected, strict=True)
-        )
+        found = torch.cat([cast(torch.Tensor, weight.grad) for weight in weights])
+        close = torch.isclose(found, expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max()))
+        return int((~close).sum())
 
     def _wrap(self, layers: nn.Module) -> nn.Module:
         return nn.parallel.DistributedDataParallel(layers, gradient_as_bucket_view=True)

@@ -16,8 +16,8 @@ from xla_coll._bench.trial import HostTrial, Method
 def start(rank: int, ranks: int) -> Peer:
     dist.init_process_group("gloo", os.environ["BENCH_RENDEZVOUS"], rank=rank, world_size=ranks)
     methods: dict[str, Method] = {
-        "gloo": functools.partial(c10d.per_tensor, dist.group.WORLD),
-        "gloo-packed": functools.partial(c10d.packed, dist.group.WORLD),
+        "gloo": c10d.per_tensor,
+        "gloo-packed": c10d.packed,
         "gloo-broadcasts": _gather_by_broadcasts,
         "gloo-ddp": DdpTrial,
         "no-ddp": LocalTrial,

@@ -15,7 +15,6 @@ from xla_coll._bench.data import Buffers, count_wrong
 from xla_coll._bench.trial import time_slope
 
 _AXIS = "ranks"
-_EXTRA_CALLS = 6
 _COLLECTIVES: dict[str, Callable[[jax.Array], jax.Array]] = {
     "all_gather": lambda x: lax.all_gather(x, _AXIS, tiled=True),
     "reduce_scatter": lambda x: lax.psum_scatter(x, _AXIS, tiled=True),
@@ -40,6 +39,7 @@ class _Loop:
 
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers
+        self._extra = 16 if buffers.case.size <= 64 << 10 else 4
         collective = _COLLECTIVES[buffers.case.collective]
         mesh, sharded = jax.make_mesh((buffers.case.ranks,), (_AXIS,)), PartitionSpec(_AXIS)
 
@@ -73,9 +73,9 @@ class _Loop:
         return result
 
     def time(self, repeats: int) -> float:
-        short, long = (functools.partial(self.run, calls) for calls in (1, 1 + _EXTRA_CALLS))
-        return time_slope(short, long, _EXTRA_CALLS, repeats)
+        short, long = (functools.partial(self.run, calls) for calls in (1, 1 + self._extra))
+        return time_slope(short, long, self._extra, repeats)
 
     def wrong(self) -> int:
-        result = np.asarray(self.run(1 + _EXTRA_CALLS).addressable_data(0))
+        result = np.asarray(self.run(1 + self._extra).addressable_data(0))
         return count_wrong(self._buffers.case, self._buffers.rank, [result])

@@ -18,7 +18,7 @@ def start(rank: int, ranks: int) -> Peer:
     dist.init_process_group("xla_coll", os.environ["BENCH_RENDEZVOUS"], rank=rank, world_size=ranks)
     methods: dict[str, Method] = {
         "host": ops.host,
-        "c10d": functools.partial(c10d.per_tensor, dist.group.WORLD),
+        "c10d": c10d.per_tensor,
         "graph": lazy.GraphTrial,
         "step": lazy.StepTrial,
         "step-separate": _separate_calls,
@@ -33,7 +33,7 @@ def _separate_calls(buffers: Buffers) -> lazy.StepTrial:
     trial = lazy.StepTrial(buffers)
     calls = [
         ops.bind(buffers.case, buffers.rank, [output], [source])
-        for output, source in zip(trial.outputs, trial.inputs, strict=True)
+        for output, source in zip(*lazy.on_device(buffers), strict=True)
     ]
     trial.trace = lambda: [call() for call in calls]
     return trial

@@ -1,26 +1,22 @@
 """The time that one call takes to trace, without running it."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
-import torch_xla
 
 from xla_coll._bench.data import Buffers
-from xla_coll._bench.lazy import finish_step
-from xla_coll._bench.tensors import as_tensors
+from xla_coll._bench.lazy import finish_step, on_device
 from xla_coll._bench.trial import time_calls
 
 
 class TraceTrial:
     """`gather` takes the list of shards and returns the list of results."""
 
-    def __init__(
-        self, gather: Callable[[list[torch.Tensor]], list[torch.Tensor]], buffers: Buffers
-    ) -> None:
+    def __init__(self, gather: Callable[..., Iterable[torch.Tensor]], buffers: Buffers) -> None:
         self._gather = gather
         self._shapes = buffers.case.output_shapes()
-        self._inputs = [t.to(torch_xla.device()) for t in as_tensors(buffers.case, buffers.inputs)]
+        self._inputs = on_device(buffers).inputs
 
     def time(self, repeats: int) -> float:
         return statistics.fmean(self._time_once() for _ in range(repeats))

@@ -1,8 +1,10 @@
 """The cases as `torch.distributed` calls on host tensors, for a group of any backend."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -11,10 +13,12 @@ from xla_coll._bench.data import Buffers
 from xla_coll._bench.tensors import as_tensors
 from xla_coll._bench.trial import HostTrial
 
+_Start = Callable[[], Any]  # starts an operation, and returns its `Work`
+
 _IN_PLACE = ("all_reduce", "broadcast", "reduce")
 
 
-def per_tensor(group: dist.ProcessGroup, buffers: Buffers) -> HostTrial:
+def per_tensor(buffers: Buffers, group: dist.ProcessGroup | None = None) -> HostTrial:
     """One call for each tensor, all started before the first is awaited."""
     case = buffers.case
     pairs = zip(as_tensors(case, buffers.outputs), as_tensors(case, buffers.inputs), strict=True)
@@ -22,7 +26,7 @@ def per_tensor(group: dist.ProcessGroup, buffers: Buffers) -> HostTrial:
     return HostTrial(buffers, functools.partial(run_all, starts), case.collective in _IN_PLACE)
 
 
-def packed(group: dist.ProcessGroup, buffers: Buffers) -> HostTrial:
+def packed(buffers: Buffers, group: dist.ProcessGroup | None = None) -> HostTrial:
     """One call on a flat buffer, with the copies into it and out of it."""
     case = buffers.case
     in_place = case.collective in _IN_PLACE
@@ -41,25 +45,25 @@ def packed(group: dist.ProcessGroup, buffers: Buffers) -> HostTrial:
     return HostTrial(buffers, call, in_place)
 
 
-def run_all(starts: list[Callable[[], dist.Work]]) -> None:
+def run_all(starts: Iterable[_Start]) -> None:
     for work in [start() for start in starts]:
         work.wait()
 
 
-def _rows(case: Case, arrays: list, blocks: bool) -> list[torch.Tensor]:
+def _rows(case: Case, arrays: list[np.ndarray], blocks: bool) -> list[torch.Tensor]:
     return [tensor.view(case.ranks if blocks else 1, -1) for tensor in as_tensors(case, arrays)]
 
 
 def _bind(
-    case: Case, group: dist.ProcessGroup, output: torch.Tensor, source: torch.Tensor
-) -> list[Callable[[], dist.Work]]:
-    def start(function: Callable, *args: object) -> list[Callable[[], dist.Work]]:
+    case: Case, group: dist.ProcessGroup | None, output: torch.Tensor, source: torch.Tensor
+) -> list[_Start]:
+    def start(function: Callable[..., Any], *args: object) -> list[_Start]:
         return [functools.partial(function, *args, group=group, async_op=True)]
 
     def blocks_at_root(tensor: torch.Tensor) -> list[torch.Tensor] | None:
         return list(tensor.chunk(case.ranks)) if rank == case.root else None
 
-    rank = group.rank()
+    rank = dist.get_rank(group)
     op = getattr(dist.ReduceOp, case.op.upper())
     match case.collective:
         case "all_gather":
@@ -82,9 +86,8 @@ def _bind(
         case "scatter":
             return start(dist.scatter, output, blocks_at_root(source), case.root)
         case "permute" | "sendrecv":
-            ring: list[Callable] = [
+            return [
                 functools.partial(dist.irecv, output, (rank - 1) % case.ranks, group),
                 functools.partial(dist.isend, source, (rank + 1) % case.ranks, group),
             ]
-            return ring
     raise ValueError(f"no torch.distributed call for {case.collective}")

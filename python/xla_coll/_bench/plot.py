@@ -33,9 +33,9 @@ def plot_sweep(measurements: list[Measurement], path: Path) -> None:
             times.fill_between(sizes, low, high, color=colours[method], alpha=0.2, linewidth=0)
             rates.plot(sizes, [m.busbw for m in curve], **style)
         times.set(title=f"{collective}, {curve[0].ranks} ranks")
-        times.set_yscale("log", nonpositive="mask")
     for axes in itertools.chain(*columns):
         size_axis(axes)
+        axes.set_yscale("log", nonpositive="mask")
     columns[0][0].set_ylabel("time (µs)")
     columns[0][1].set_ylabel("bus bandwidth (GB/s)")
     figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=len(handles))

@@ -29,7 +29,7 @@ class Measurement:
     dtype: str
     op: str | None  # None where nothing is reduced
     ranks: int
-    samples: list  # seconds of one collective, on the slowest rank
+    samples: list[float]  # seconds of one collective, on the slowest rank
     wrong: int | None  # over all ranks; None if not checked
     hosts: int | None = None  # None where the launcher placed the ranks
     peak_bytes: int | None = None
@@ -134,7 +134,7 @@ def _parse_row(row: object, where: str) -> Measurement:
     for name, expected in fields.items():
         if name not in row:
             raise ReportError(f'{where} has no "{name}"')
-        if not isinstance(row[name], expected):
+        if not isinstance(row[name], list if name == "samples" else expected):
             raise ReportError(f"{where}.{name} has the wrong type: {row[name]!r}")
     for name, known in (("collective", COLLECTIVES), ("dtype", STORAGE)):
         if row[name] not in known:

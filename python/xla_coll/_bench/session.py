@@ -86,11 +86,11 @@ def _measure(case: Case, settings: Settings, gloo: dist.ProcessGroup) -> list[Me
 
     methods: dict[str, Method] = {
         "host": ops.host,
-        "c10d": functools.partial(c10d.per_tensor, dist.group.WORLD),
+        "c10d": c10d.per_tensor,
         "graph": lazy.GraphTrial,
         "step": lazy.StepTrial,
-        "gloo": functools.partial(c10d.per_tensor, gloo),
-        "gloo-packed": functools.partial(c10d.packed, gloo),
+        "gloo": functools.partial(c10d.per_tensor, group=gloo),
+        "gloo-packed": functools.partial(c10d.packed, group=gloo),
     }
     buffers = Buffers(case, dist.get_rank())
     trials = {name: methods[name](buffers) for name in settings.methods}
