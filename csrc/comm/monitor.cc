@@ -19,6 +19,13 @@ uint64_t ThisProcess() {
   return random << 32 | static_cast<uint64_t>(getpid());
 }
 
+// Cuts between UTF-8 characters, since Python refuses a message that ends in half of one.
+std::string_view Shorten(std::string_view text, size_t bytes) {
+  if (text.size() <= bytes) return text;
+  while (bytes != 0 && (text[bytes] & 0xC0) == 0x80) --bytes;
+  return text.substr(0, bytes);
+}
+
 }  // namespace
 
 Monitor::Monitor(const GroupInfo& group, const Segment& segment, std::unique_ptr<Wire> wire)
@@ -33,7 +40,11 @@ Monitor::Monitor(const GroupInfo& group, const Segment& segment, std::unique_ptr
   }
 }
 
-Monitor::~Monitor() { segment_.state(group_.rank).presence = Presence::kLeft; }
+Monitor::~Monitor() {
+  segment_.state(group_.rank).presence = Presence::kLeft;
+  // This rank's goodbye could overtake the first announcement, and be taken for the cause.
+  if (network_ && failed()) network_->AnnounceFailure(Failure());
+}
 
 std::string Monitor::Failure() const {
   return segment_.state(segment_.control().failed_by.load() - 1).failure.data();
@@ -43,7 +54,7 @@ bool Monitor::Record(const std::string& cause) {
   const std::lock_guard lock(record_mutex_);
   if (failed()) return false;
   auto& text = segment_.state(group_.rank).failure;
-  cause.copy(text.data(), text.size() - 1);
+  std::ranges::copy(Shorten(cause, text.size() - 1), text.begin());
   int32_t nobody = 0;
   if (!segment_.control().failed_by.compare_exchange_strong(nobody, group_.rank + 1)) return false;
   for (Bell& bell : segment_.control().round_complete) bell.Ring();
@@ -137,6 +148,12 @@ std::string Monitor::ExplainTimeout(ChannelId channel, Awaited awaited) {
   return Cat(group_.Mention(missing), " never arrived");
 }
 
+void Monitor::CheckDeadline(const Activity& activity, Awaited awaited, Clock::time_point start) {
+  if (std::chrono::duration<double>(Clock::now() - start) <= activity.timeout) return;
+  Fail(activity, Cat("timed out after ", activity.timeout.count(), " ms; ",
+                     ExplainTimeout(activity.channel, awaited)));
+}
+
 void Monitor::WaitLong(Bell& bell, const Activity& activity, Awaited awaited,
                        const std::function<bool()>& ready) {
   const Clock::time_point start = Clock::now();
@@ -150,10 +167,7 @@ void Monitor::WaitLong(Bell& bell, const Activity& activity, Awaited awaited,
     ThrowIfFailed();
     if (WatchPeers(activity, awaited, ready)) return;
     if (InterruptCount() != interrupts) Fail(activity, "it was interrupted");
-    if (std::chrono::duration<double>(Clock::now() - start) > activity.timeout) {
-      Fail(activity, Cat("timed out after ", activity.timeout.count(), " ms; ",
-                         ExplainTimeout(activity.channel, awaited)));
-    }
+    CheckDeadline(activity, awaited, start);
   }
 }
 

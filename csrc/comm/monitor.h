@@ -66,6 +66,9 @@ class Monitor {
 
   // Fails the group if those awaited are gone, unless `ready` holds after all. Returns whether so.
   bool WatchPeers(const Activity& activity, Awaited awaited, const std::function<bool()>& ready);
+  // Fails the group if the activity's timeout has passed since `start`.
+  void CheckDeadline(const Activity& activity, Awaited awaited,
+                     std::chrono::steady_clock::time_point start);
 
  private:
   void WaitLong(Bell& bell, const Activity& activity, Awaited awaited,

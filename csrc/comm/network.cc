@@ -27,8 +27,16 @@ Network::Network(const GroupInfo& group, const Segment& segment, std::unique_ptr
   for (GroupRank peer = 0; peer < group.size(); ++peer) {
     if (!group.IsLocal(peer)) remote_.push_back(peer);
   }
-  finisher_ = std::thread([this] { FinishSends(); });
-  for (const GroupRank peer : remote_) peers_[peer].reader = std::thread([=, this] { Read(peer); });
+  try {
+    finisher_ = std::thread([this] { FinishSends(); });
+    for (const GroupRank peer : remote_) {
+      peers_[peer].reader = std::thread([=, this] { Read(peer); });
+    }
+  } catch (const std::system_error& error) {
+    EndThreads();
+    throw CommError(Cat("cannot start a thread for each of the ", remote_.size(),
+                        " ranks on other hosts (", error.what(), "). Raise ulimit -u"));
+  }
 }
 
 Network::~Network() {
@@ -39,14 +47,20 @@ Network::~Network() {
     return unsent_bytes_ == 0 &&
            std::ranges::all_of(remote_, [&](GroupRank peer) { return HasLeft(peer); });
   });
+  EndThreads();
+}
+
+void Network::EndThreads() {
   wire_->Abort();
-  for (const GroupRank peer : remote_) peers_[peer].reader.join();
+  for (Peer& peer : peers_) {
+    if (peer.reader.joinable()) peer.reader.join();
+  }
   {
     const std::lock_guard lock(sending_mutex_);
     stopping_ = true;
   }
   sending_changed_.notify_one();
-  finisher_.join();
+  if (finisher_.joinable()) finisher_.join();
 }
 
 void Network::Send(GroupRank peer, Topic topic, size_t bytes,

@@ -74,6 +74,7 @@ class Network {
   void Read(GroupRank peer);
   void Deliver(GroupRank peer, Frame& frame);
   void FinishSends();
+  void EndThreads();
 
   const GroupInfo& group_;
   const Segment& segment_;

@@ -46,9 +46,13 @@ bool Receiver::Test(const Receive& receive) {
 }
 
 void Receiver::Wait(const Receive& receive, const Activity& activity) {
+  const Awaited awaited{.peer = receive.plan->call.peer};
+  const auto start = std::chrono::steady_clock::now();
   while (!receive.done) {
-    monitor_.Wait(segment_.state(group_.rank).bell, activity, {.peer = receive.plan->call.peer},
+    monitor_.Wait(segment_.state(group_.rank).bell, activity, awaited,
                   [&] { return Progress() || receive.done; });
+    // Any message ends that wait, so a steady flow of others would put off its deadline.
+    if (!receive.done) monitor_.CheckDeadline(activity, awaited, start);
   }
 }
 
@@ -128,9 +132,13 @@ std::shared_ptr<Receive> Receiver::TakePosted(GroupRank source, int tag) {
 Cursor Receiver::Accept(Receive& receive, GroupRank source, const Envelope& envelope) {
   const Summary& expected = receive.plan->summary;
   if (envelope.signature != expected.signature || envelope.bytes != expected.bytes) {
+    const bool look_alike = envelope.dims == expected.dims && envelope.rank == expected.rank &&
+                            envelope.dtype == expected.dtype &&
+                            envelope.tensors == expected.tensors;
     monitor_.Fail(receive.activity,
                   Cat("the ranks disagree: ", group_.Mention({source}), " called ", envelope, "; ",
-                      group_.Mention({group_.rank}), " called ", expected));
+                      group_.Mention({group_.rank}), " called ", expected,
+                      look_alike ? "; they differ in a shape or dtype that is not shown" : ""));
   }
   receive.source = source;
   return {receive.plan->passes[0].receives[0], receive.buffers};

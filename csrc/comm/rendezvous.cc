@@ -16,7 +16,7 @@ using Clock = std::chrono::steady_clock;
 class Meeting {
  public:
   Meeting(GroupInfo& group, Store& store, std::chrono::milliseconds timeout)
-      : group_(group), store_(store), deadline_(Clock::now() + timeout) {}
+      : group_(group), store_(store), timeout_(timeout) {}
 
   // Exchanges cards, each of which holds a new random number. The group's id is the hash of all
   // cards, so ranks that arrive at the same id have all read fresh ones.
@@ -48,7 +48,7 @@ class Meeting {
   void AwaitReadable(const Descriptor& socket) const {
     while (!IsReadable(socket, tuning::kWatchInterval)) {
       if (Interrupted()) Fail("it was interrupted");
-      if (Clock::now() > deadline_) Fail("a rank on this host stopped answering");
+      if (TimedOut()) Fail("a rank on this host stopped answering");
     }
   }
 
@@ -60,6 +60,7 @@ class Meeting {
   static constexpr int kAttemptsPerReading = 8;
 
   bool Interrupted() const { return InterruptCount() != interrupts_; }
+  bool TimedOut() const { return Clock::now() - start_ > timeout_; }
 
   std::vector<std::string> Keys(const std::string& topic) const {
     std::vector<std::string> keys;
@@ -69,7 +70,7 @@ class Meeting {
 
   void Pause(const std::string& topic) {
     if (Interrupted()) Fail("it was interrupted");
-    if (Clock::now() > deadline_) {
+    if (TimedOut()) {
       std::vector<GroupRank> missing;
       const std::vector<std::string> keys = Keys(topic);
       for (GroupRank rank = 0; rank < group_.size(); ++rank) {
@@ -85,7 +86,7 @@ class Meeting {
   GroupInfo& group_;
   Store& store_;
   Clock::time_point start_ = Clock::now();
-  Clock::time_point deadline_;
+  std::chrono::duration<double> timeout_;  // in the clock's own unit, a long one would overflow
   uint32_t interrupts_ = InterruptCount();
 };
 

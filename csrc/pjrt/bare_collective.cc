@@ -47,14 +47,20 @@ std::vector<GlobalRank> Members(const hlo::Message& instruction, const Process& 
   if (groups.empty()) groups = instruction.Children(field::kReplicaGroups);
 
   std::vector<GlobalRank> members;
+  // XLA's verifier never sees these groups, and ranks that overlap would wait for each other.
+  std::vector<bool> seen(process.world_size);
   for (const hlo::Message& group : groups) {
-    members.clear();
+    std::vector<GlobalRank> ranks;
     for (const int64_t id : group.Ints(hlo::replica_group::kReplicaIds)) {
-      members.push_back(GlobalRank{Replica(id, process)});
+      const GroupRank replica = Replica(id, process);
+      if (seen[replica]) Refuse("the replica groups of a collective name replica ", id, " twice");
+      seen[replica] = true;
+      ranks.push_back(GlobalRank{replica});
     }
-    if (std::ranges::count(members, process.rank) == 1) return members;
+    if (std::ranges::count(ranks, process.rank) != 0) members = std::move(ranks);
   }
-  if (!groups.empty()) Refuse("no replica group of a collective has rank ", process.rank, " once");
+  if (!members.empty()) return members;
+  if (!groups.empty()) Refuse("no replica group of a collective has rank ", process.rank);
   for (int rank = 0; rank < process.world_size; ++rank) members.push_back(GlobalRank{rank});
   return members;
 }
