@@ -1,0 +1,203 @@
+// Send and recv, through a ring on one host and through the network between two.
+#include <gtest/gtest.h>
+
+#include "support/calls.h"
+#include "support/cluster.h"
+#include "support/errors.h"
+#include "support/trial.h"
+
+namespace xla_coll::test {
+namespace {
+
+using comm::ChannelId;
+using comm::Communicator;
+
+// Sends never wait, so one thread can play all three ranks.
+class Mail : public testing::TestWithParam<const char*> {
+ protected:
+  static Call Receiving(GroupRank source, int tag, size_t bytes) {
+    const TensorSpec spec{DType::kU8, {static_cast<int64_t>(bytes)}};
+    return {.kind = Kind::kRecv, .size = 3, .peer = source, .tag = tag, .like = {spec}};
+  }
+
+  void Send(GroupRank source, GroupRank target, int tag, const Bytes& message,
+            ChannelId channel = ChannelId::kHost) {
+    const Call call{.kind = Kind::kSend,
+                    .size = 3,
+                    .peer = target,
+                    .tag = tag,
+                    .inputs = {{DType::kU8, {std::ssize(message)}}}};
+    Exchange(cluster_[source], call, {message}, channel);
+  }
+
+  bool Receives(GroupRank target, GroupRank source, int tag, const Bytes& message,
+                ChannelId channel = ChannelId::kHost) {
+    const Call call = Receiving(source, tag, message.size());
+    return Exchange(cluster_[target], call, {}, channel)[0] == message;
+  }
+
+  std::shared_ptr<comm::Receive> Post(GroupRank target, GroupRank source, int tag, Bytes& buffer) {
+    const auto plan =
+        std::make_shared<comm::Plan>(comm::MakePlan(Receiving(source, tag, buffer.size()), target));
+    return cluster_[target].PostReceive(ChannelId::kHost, plan, std::array{buffer.data()}, nullptr);
+  }
+
+  Cluster cluster_{GetParam()};
+  Random random_{1};
+  const Bytes small_ = random_.Noise(100);
+  const Bytes other_ = random_.Noise(100);
+  const Bytes large_ = random_.Noise(2 * comm::tuning::kRingBytes + 77);
+};
+
+INSTANTIATE_TEST_SUITE_P(Hosts, Mail, testing::Values("000", "012"),
+                         [](const auto& info) { return std::string(info.param); });
+
+TEST_P(Mail, CarriesAListOfMixedTensors) {
+  for (int repeat = 0; repeat < 20; ++repeat) {
+    Call send = RandomCall(Kind::kSend, 3, random_);
+    std::vector<Bytes> inputs;
+    for (const TensorSpec& spec : send.inputs) inputs.push_back(random_.Noise(spec.bytes()));
+    Exchange(cluster_[0], send, inputs);
+    const Call receive{.kind = Kind::kRecv, .size = 3, .peer = 0, .like = send.inputs};
+    EXPECT_EQ(Exchange(cluster_[send.peer], receive, {}), inputs) << Serialize(send);
+  }
+}
+
+TEST_P(Mail, KeepsTheOrderOfMessagesThatWaitInTheBacklog) {
+  const Bytes beyond_a_frame = random_.Noise(comm::tuning::kFrameBytes + 1);
+  const std::array messages = {&small_, &large_, &other_, &beyond_a_frame, &small_};
+  for (const Bytes* message : messages) Send(0, 1, 0, *message);
+  for (const Bytes* message : messages) EXPECT_TRUE(Receives(1, 0, 0, *message));
+}
+
+TEST_P(Mail, MatchesByTagInAnyOrder) {
+  Send(0, 1, 1, large_);
+  Send(0, 1, 2, small_);
+  Send(0, 1, 1, other_);
+  Send(0, 1, 3, {});
+  EXPECT_TRUE(Receives(1, 0, 3, {}));
+  EXPECT_TRUE(Receives(1, 0, 2, small_));
+  EXPECT_TRUE(Receives(1, 0, 1, large_));
+  EXPECT_TRUE(Receives(1, 0, 1, other_));
+}
+
+TEST_P(Mail, KeepsTheChannelsApart) {
+  Send(0, 1, 0, small_, ChannelId::kGraph);
+  Send(0, 1, 0, other_, ChannelId::kHost);
+  EXPECT_TRUE(Receives(1, 0, 0, other_, ChannelId::kHost));
+  EXPECT_TRUE(Receives(1, 0, 0, small_, ChannelId::kGraph));
+}
+
+TEST_P(Mail, ARankCanSendItselfMoreThanItsRingHolds) {
+  Send(2, 2, 0, large_);
+  EXPECT_TRUE(Receives(2, 2, 0, large_));
+}
+
+TEST_P(Mail, ReceivingFromAnySourceTellsTheSender) {
+  for (const GroupRank source : {2, 1}) {
+    Send(source, 0, 5, small_);
+    const auto results = Exchange(cluster_[0], Receiving(kAnySource, 5, small_.size()), {});
+    EXPECT_EQ(results[0], small_);
+    EXPECT_EQ(results[1], Encode(DType::kS32, {static_cast<double>(source)}));
+  }
+}
+
+TEST_P(Mail, PostedReceivesAreFilledInTheOrderOfPosting) {
+  Bytes first(small_.size());
+  Bytes second(other_.size());
+  const auto earlier = Post(1, 0, 0, first);
+  const auto later = Post(1, 0, 0, second);
+  EXPECT_FALSE(cluster_[1].Test(*earlier));
+  Send(0, 1, 0, small_);
+  Send(0, 1, 0, other_);
+  cluster_[1].Wait(*later);
+  EXPECT_TRUE(cluster_[1].Test(*earlier));
+  EXPECT_EQ(first, small_);
+  EXPECT_EQ(second, other_);
+}
+
+TEST_P(Mail, ASenderThatLeavesDeliversItsBacklogFirst) {
+  Send(0, 1, 0, large_);
+  const auto errors = InParallel(2, [&](int rank) {
+    if (rank == 0) return cluster_.Leave(0);
+    EXPECT_TRUE(Receives(1, 0, 0, large_));
+  });
+  EXPECT_EQ(Join(errors, ""), "");
+}
+
+TEST_P(Mail, ASenderDoesNotWaitForAReceiverThatHasLeft) {
+  cluster_[0].set_timeout(std::chrono::hours(1));
+  Send(0, 1, 0, large_);
+  cluster_.Leave(1);
+  Send(0, 1, 0, large_);
+  EXPECT_FALSE(cluster_[0].failed());
+  cluster_.Leave(0);
+}
+
+TEST_P(Mail, ManyThreadsShareOnePairOfRanks) {
+  constexpr int kTags = 3;
+  const auto errors = InParallel(2 * kTags, [&](int thread) {
+    const int tag = thread % kTags;
+    Random random(tag);
+    for (int count = 0; count < 40; ++count) {
+      const Bytes message = random.Noise(random.Below(count % 10 == 0 ? large_.size() : 500));
+      if (thread < kTags) {
+        Send(0, 1, tag, message);
+      } else {
+        EXPECT_TRUE(Receives(1, 0, tag, message));
+      }
+    }
+  });
+  EXPECT_EQ(Join(errors, ""), "");
+}
+
+TEST_P(Mail, AMessageOfAnotherShapeIsNamedAndNotWritten) {
+  Bytes buffer(small_.size() - 1);
+  const auto receive = Post(1, 0, 7, buffer);
+  Send(0, 1, 7, small_);
+  EXPECT_CONTAINS(MessageOf<CommError>([&] { cluster_[1].Wait(*receive); }),
+                  "rank 0 called send(uint8[100], dst=1, tag=7); "
+                  "rank 1 called recv(uint8[99], src=0, tag=7)");
+  EXPECT_EQ(buffer, Bytes(buffer.size()));
+}
+
+TEST_P(Mail, ListsThatDifferOnlyInALaterTensorAreRefused) {
+  const Call send{.kind = Kind::kSend, .size = 3, .peer = 1, .inputs = {F32({1}), F32({2, 3})}};
+  const Call receive{.kind = Kind::kRecv, .size = 3, .peer = 0, .like = {F32({1}), F32({3, 2})}};
+  Exchange(cluster_[0], send, {Bytes(4), Bytes(24)});
+  EXPECT_CONTAINS(MessageOf<CommError>([&] { Exchange(cluster_[1], receive, {}); }),
+                  "they differ in a shape or dtype that is not shown");
+}
+
+TEST_P(Mail, AReceiveTimesOutNamingItsSource) {
+  cluster_[1].set_timeout(Timeout(50));
+  EXPECT_CONTAINS(MessageOf<CommError>([&] { Receives(1, 2, 0, small_); }),
+                  "timed out after 50 ms; rank 2 never arrived");
+}
+
+TEST_P(Mail, MessagesWithOtherTagsDoNotPutOffTheTimeout) {
+  constexpr int kMessages = 2000;
+  cluster_[1].set_timeout(Timeout(100));
+  const auto errors = InParallel(2, [&](int rank) {
+    if (rank == 1) Receives(1, 0, 0, small_);
+    for (int count = 0; count < kMessages; ++count) {
+      Send(0, 1, 1, small_);
+      std::this_thread::sleep_for(Timeout(5));
+    }
+  });
+  EXPECT_CONTAINS(errors[1], "timed out after 100 ms");
+  EXPECT_CONTAINS(errors[0], "timed out after 100 ms") << "the sender must still be at it";
+}
+
+TEST_P(Mail, AReceiveFailsOnlyWhenNobodyIsLeftToSend) {
+  cluster_.Leave(1);
+  Bytes buffer(small_.size());
+  const auto receive = Post(0, kAnySource, 0, buffer);
+  EXPECT_FALSE(cluster_[0].Test(*receive));
+  cluster_.Leave(2);
+  EXPECT_CONTAINS(MessageOf<CommError>([&] { cluster_[0].Wait(*receive); }),
+                  "ranks 1, 2 exited, or destroyed the group");
+}
+
+}  // namespace
+}  // namespace xla_coll::test

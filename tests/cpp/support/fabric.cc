@@ -1,0 +1,45 @@
+#include "support/fabric.h"
+
+#include <sys/socket.h>
+
+#include <array>
+
+#include "support/socket_wire.h"
+
+namespace xla_coll::test {
+
+Fabric::Fabric(std::string_view hosts, const std::vector<int>& members)
+    : group_{.name = "test"}, sockets_(hosts.size()) {
+  for (GroupRank rank = 0; rank < std::ssize(hosts); ++rank) {
+    group_.members.push_back(GlobalRank{members.empty() ? rank : members[rank]});
+    group_.leaders.push_back(static_cast<GroupRank>(hosts.find(hosts[rank])));
+    sockets_[rank].resize(hosts.size());
+  }
+  for (GroupRank rank = 0; rank < group_.size(); ++rank) {
+    group_.rank = rank;
+    if (group_.leader() == rank) {
+      memories_[rank] = std::make_shared<comm::SharedMemory>(
+          comm::SharedMemory::Create(comm::Segment::Bytes(group_)));
+    }
+    for (GroupRank peer = 0; peer < rank; ++peer) {
+      if (group_.IsLocal(peer)) continue;
+      std::array<int, 2> ends{};
+      comm::CheckSystem(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), "socketpair");
+      sockets_[rank][peer] = comm::Descriptor(ends[0]);
+      sockets_[peer][rank] = comm::Descriptor(ends[1]);
+    }
+  }
+}
+
+std::unique_ptr<comm::Communicator> Fabric::Join(GroupRank rank, Timeout timeout) const {
+  comm::GroupInfo group = group_;
+  group.rank = rank;
+  std::unique_ptr<comm::Wire> wire;
+  if (group.SpansHosts()) wire = std::make_unique<SocketWire>(sockets_[rank]);
+  return std::make_unique<comm::Communicator>(group, memories_.at(group.leader()), std::move(wire),
+                                              timeout);
+}
+
+void Fabric::Cut(GroupRank rank) const { SocketWire(sockets_[rank]).Abort(); }
+
+}  // namespace xla_coll::test
