@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch_xla
 
 from harness import Workers
 
@@ -20,6 +21,8 @@ def workers():
             pools.pop(key).close()
         if key not in pools:
             pools[key] = Workers(size, hosts, env)
+            # Autograd counts devices once, and finds no XLA device before XLA has started.
+            pools[key].run(torch_xla.device)
         return pools[key]
 
     yield get
