@@ -76,7 +76,7 @@ void Channel::RunPass(const Pass& pass, Buffers buffers, const Activity& activit
       }
     }
     if (pass.reduces) {
-      ReduceIn(pass, lanes);
+      ReduceIn(pass, lanes, streaming);
     } else {
       CopyIn(lanes, streaming);
     }
@@ -147,7 +147,7 @@ void Channel::CopyIn(const Lanes& lanes, bool streaming) {
   }
 }
 
-void Channel::ReduceIn(const Pass& pass, const Lanes& lanes) {
+void Channel::ReduceIn(const Pass& pass, const Lanes& lanes, bool streaming) {
   Cursor& result = receives_[0];
   size_t left = std::min(lanes.chunk(), result.left());
   size_t own_index = 0;
@@ -161,13 +161,17 @@ void Channel::ReduceIn(const Pass& pass, const Lanes& lanes) {
     sources_.push_back({writer == group_.rank ? nullptr : Lane(lanes, writer, left), partial});
   }
 
+  alignas(tuning::kCacheLine) std::array<std::byte, tuning::kStreamingStageBytes> stage;
   const int divisor = pass.reduction == Reduction::kAvg ? group_.size() : 1;
   while (left != 0) {
-    const size_t bytes = std::min({left, own_.run(), result.run()});
+    // In place, the result's cache lines were just read, so there is nothing to bypass.
+    const bool staged = streaming && own_.data() != result.data();
+    const size_t bytes = std::min({left, own_.run(), result.run(), staged ? stage.size() : left});
     const DType dtype = result.dtype();
     sources_[own_index].data = own_.data();
     BestKernels().reduce({dtype, pass.reduction, divisor, bytes / Info(dtype).size, sources_.data(),
-                          sources_.size(), Operand{result.data(), false}});
+                          sources_.size(), Operand{staged ? stage.data() : result.data(), false}});
+    if (staged) Copy(result.data(), stage.data(), bytes, true);
     for (Operand& source : sources_)
       source.data += source.wide ? PartialBytes(dtype, bytes) : bytes;
     own_.Advance(bytes);

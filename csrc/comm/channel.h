@@ -32,7 +32,7 @@ class Channel {
   void PostAndWait(const Pass& pass, const Lanes& lanes, const Activity& activity);
   bool AllAgree() const;
   void CopyIn(const Lanes& lanes, bool streaming);
-  void ReduceIn(const Pass& pass, const Lanes& lanes);
+  void ReduceIn(const Pass& pass, const Lanes& lanes, bool streaming);
   [[noreturn]] void FailWithMismatch(const Call& call, const Activity& activity);
 
   SlotHeader& header(GroupRank rank) const { return segment_.header(id_, rank, round_); }

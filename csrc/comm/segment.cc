@@ -25,7 +25,11 @@ Segment::Layout::Layout(const GroupInfo& group)
       total(ring_data + tuning::kRingBytes * kChannels * local_ranks * local_ranks) {}
 
 Segment::Segment(const GroupInfo& group, std::shared_ptr<SharedMemory> memory)
-    : memory_(std::move(memory)), layout_(group), ranks_(group.size()), local_index_(ranks_) {
+    : memory_(std::move(memory)),
+      layout_(group),
+      ranks_(group.size()),
+      rotates_(!group.SpansHosts()),
+      local_index_(ranks_) {
   if (memory_->size() != layout_.total) {
     throw CommError("the ranks of this host run different builds of xla_coll");
   }

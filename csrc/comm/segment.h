@@ -71,9 +71,13 @@ class Segment {
 
   // A slot is a SlotHeader, an Extent for each rank, and the payload. A rank alternates between
   // two: by the time it posts round r + 2, all have posted r + 1, so all have finished reading r.
+  //
+  // On one host, the slots also rotate among the ranks, so that each writes cache lines that it
+  // has just read. Between cores that share no cache, that doubles the bandwidth.
   std::byte* slot(ChannelId channel, GroupRank rank, uint64_t round) const {
+    const size_t place = rotates_ ? (rank + round / 2) % ranks_ : rank;
     return memory_->data() + layout_.slots +
-           ((Index(channel) * ranks_ + rank) * 2 + round % 2) * layout_.slot_bytes;
+           ((Index(channel) * ranks_ + place) * 2 + round % 2) * layout_.slot_bytes;
   }
   SlotHeader& header(ChannelId channel, GroupRank rank, uint64_t round) const {
     return *reinterpret_cast<SlotHeader*>(slot(channel, rank, round));
@@ -87,6 +91,7 @@ class Segment {
   bool HasPosted(ChannelId channel, GroupRank rank, uint64_t round) const {
     return header(channel, rank, round).round.load() >= round;
   }
+  // For a group that spans hosts.
   uint64_t LastPosted(ChannelId channel, GroupRank rank) const {
     return std::max(header(channel, rank, 0).round.load(), header(channel, rank, 1).round.load());
   }
@@ -104,6 +109,7 @@ class Segment {
   std::shared_ptr<SharedMemory> memory_;
   Layout layout_;
   size_t ranks_;
+  bool rotates_;
   std::vector<size_t> local_index_;
 };
 

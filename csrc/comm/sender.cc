@@ -75,7 +75,10 @@ void Sender::Send(const Plan& plan, Buffers buffers, const Activity& activity) {
   const size_t bytes = envelope.size() + payload.left();
   const auto fill = [&](std::byte* to, size_t size) {
     const size_t head = std::min(size, envelope.size());
-    payload.Read(std::copy_n(envelope.begin(), head, to), size - head);
+    // Taking the ring's cache lines back from their reader costs more than going through memory.
+    const bool streaming = size >= tuning::kRingStepBytes / 4 && group_.IsLocal(peer);
+    payload.Read(std::copy_n(envelope.begin(), head, to), size - head, streaming);
+    if (streaming) StreamingFence();
     envelope = envelope.subspan(head);
   };
   const std::lock_guard lock(mutex_);

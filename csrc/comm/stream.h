@@ -88,9 +88,9 @@ class Cursor {
     }
   }
 
-  void Read(std::byte* to, size_t bytes) {
+  void Read(std::byte* to, size_t bytes, bool streaming = false) {
     Walk(bytes, [&](const std::byte* from, size_t size) {
-      std::memcpy(to, from, size);
+      Copy(to, from, size, streaming);
       to += size;
     });
   }

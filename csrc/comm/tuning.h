@@ -25,6 +25,8 @@ inline constexpr size_t kOnePassAllReduceBytes = 128 * kKiB;
 // Results this large would only flush the cache, so they are written with streaming stores.
 inline constexpr size_t kStreamingBytes = 8 * kMiB;
 inline constexpr size_t kMinStreamingRun = kKiB;
+// A reduction reaches such a result through a block that stays in the L1 cache.
+inline constexpr size_t kStreamingStageBytes = 8 * kKiB;
 
 // A wait spins, then yields its core, then sleeps, waking now and then to look for dead peers.
 inline constexpr int kSpinIterations = 200;
