@@ -16,7 +16,7 @@ constexpr size_t SlotBytes(int ranks) { return std::clamp(8 * kMiB / ranks, 256 
 
 // With a core for each rank, a round is cheap, and it pays to keep its bytes in the L2 cache.
 // Where a round costs context switches or a network round trip, it fills the slot.
-inline constexpr size_t kCachedRoundBytes = 128 * kKiB;
+inline constexpr size_t kCachedRoundBytes = 64 * kKiB;
 
 // Up to this many bytes read per rank, all-reduce takes one pass in which everyone sums
 // everything. Beyond it, reduce-scatter and all-gather read less. Two ranks always take one pass.
