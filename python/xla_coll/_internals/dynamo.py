@@ -59,7 +59,7 @@ class _ReductionNameVariable(UserFunctionVariable):
 
 
 def _value(variable: VariableTracker | None) -> Any:
-    """The object behind an argument, or the argument itself if it has none, as a symbol has not."""
+    """The object behind an argument. A symbolic one stands for itself."""
     return getattr(variable, "value", variable)
 
 

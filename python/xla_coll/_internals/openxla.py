@@ -83,10 +83,12 @@ class _TokenPassing(torch.nn.Module):
                 self.results = list(self.graph_module(*args))
             except graph.ReadDuringCaptureError:
                 raise _NeedsHostError("an op that XLA lacks reads its inputs") from None
-            outputs = [*_tensors(self.results), graph.token()]
+            token = graph.token()
         if ops := [op for op, count in _count_fallbacks().items() if count != fallbacks.get(op)]:
             raise _NeedsHostError(f"XLA lacks {', '.join(ops)}")
-        return outputs
+        # The bridge loses a result that needs no computing, unless it is an input or a clone.
+        inputs = set(map(id, tensors))
+        return [*(t if id(t) in inputs else t.clone() for t in _tensors(self.results)), token]
 
 
 def _compile(module: GraphModule, args: Sequence[Any]) -> _Function:
@@ -106,6 +108,7 @@ def _compile(module: GraphModule, args: Sequence[Any]) -> _Function:
 def _extract(module: GraphModule, args: Sequence[Any]) -> _Function:
     traced = _TokenPassing(module, args)
     torch_xla.sync(reset_scope=False)
+    xm.unlazy(_tensors(args))  # a sync misses views whose base has changed
     traced.xla_args = [graph.token(), *_distinct(_tensors(args))]  # type: ignore[assignment]
     try:
         executable = extract_internal(traced)
