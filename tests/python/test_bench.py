@@ -88,7 +88,7 @@ def test_the_graphs_of_the_slope_run_every_call_that_they_are_divided_by(workers
         trial.time(1)
         return _C.expected_token() - before
 
-    assert workers(2).run(calls_run) == [2 + (2 + 8)] * 2
+    assert workers(2).run(calls_run) == [2 + (2 + 32)] * 2
 
 
 def test_the_reference_notices_swapped_blocks():

@@ -103,8 +103,8 @@ class GraphTrial:
 
 def _extra_calls(case: Case) -> int:
     """Enough to stand out from the jitter of a launch, and few enough to compile quickly."""
-    by_count = max(8, 64 // len(case.shapes))
-    return max(4, min(by_count, (64 << 20) // case.size))
+    by_count = max(8, 512 // (case.ranks * len(case.shapes)))
+    return max(4, min(by_count, (32 << 20) // case.size))
 
 
 def _count_wrong(buffers: Buffers, results: ops.Tensors) -> int:
