@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench, demo, run
+from . import bench, demo, doctor, run, trace
 
-_COMMANDS = {"run": run, "demo": demo, "bench": bench}
+_COMMANDS = {"run": run, "demo": demo, "bench": bench, "doctor": doctor, "trace": trace}
 
 
 def build_parser() -> argparse.ArgumentParser:

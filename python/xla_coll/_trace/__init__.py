@@ -1,0 +1,1 @@
+"""Reads the dumps that ranks write of their recent calls, for ``xla-coll trace``."""
