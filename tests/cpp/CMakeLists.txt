@@ -1,5 +1,6 @@
 include(${PROJECT_SOURCE_DIR}/third_party/googletest.cmake)
 include(GoogleTest)
+enable_testing()
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc)
 add_library(test_support STATIC ${support_sources})

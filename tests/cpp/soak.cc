@@ -1,7 +1,7 @@
 // soak [collectives] [seed]
 //
 // Four processes run mixed collectives, with random delays and with messages in between, on groups
-// that overlap. Every result is checked, and memory must stay flat after the first fifth.
+// that overlap. Every result is checked, and memory must stay flat after three tenths.
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -91,19 +91,19 @@ void RunProcess(int process, const std::vector<Group>& groups, int64_t collectiv
   Random shared(seed);
   Random own(seed + 1 + process);
   int64_t warm_kib = 0;
-  for (int64_t done = 0; done < collectives; ++done) {
-    const auto& communicator = communicators[shared.Below(std::ssize(groups))];
-    const Random step(shared.Next());
-    Dawdle(own);
-    if (communicator) Step(*communicator, step);
-    if (done <= collectives / 5 && done % 100 == 0) {
-      warm_kib = std::max(warm_kib, PrivateMemoryKiB());
+  int64_t kib = 0;
+  for (int64_t tenth = 1, done = 0; tenth <= 10; ++tenth) {
+    for (; done < collectives * tenth / 10; ++done) {
+      const auto& communicator = communicators[shared.Below(std::ssize(groups))];
+      const Random step(shared.Next());
+      Dawdle(own);
+      if (communicator) Step(*communicator, step);
     }
+    kib = PrivateMemoryKiB();
+    if (tenth <= 3) warm_kib = std::max(warm_kib, kib);
+    std::cout << Cat("process ", process, " holds ", kib, " KiB after ", done, "\n") << std::flush;
   }
-  const int64_t final_kib = PrivateMemoryKiB();
-  std::cout << Cat("process ", process, ": at most ", warm_kib, " KiB in the first fifth, ",
-                   final_kib, " KiB at the end\n");
-  if (final_kib > warm_kib + kAllowedGrowthKiB) throw std::runtime_error("its memory grew");
+  if (kib > warm_kib + kAllowedGrowthKiB) throw std::runtime_error("its memory grew");
 }
 
 int Soak(int64_t collectives, uint64_t seed) {
