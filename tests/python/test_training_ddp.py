@@ -109,6 +109,15 @@ def test_ddp_accumulates_gradients_under_no_sync(workers, device):
     workers(2).run(run)
 
 
+def test_ddp_sums_the_gradients_of_a_sparse_embedding_on_the_host(workers):
+    def run():
+        model = DistributedDataParallel(nn.Embedding(4, 1, sparse=True))
+        model(torch.tensor([[0, 1, 1], [1]][dist.get_rank()])).sum().backward()
+        return model.module.weight.grad.to_dense().flatten().tolist()
+
+    assert workers(2).run(run) == [[0.5, 1.5, 0, 0]] * 2
+
+
 def test_a_steady_ddp_step_is_one_graph_and_compiles_nothing(workers):
     def run():
         model = DistributedDataParallel(make_model().to("xla"))

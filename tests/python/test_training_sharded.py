@@ -1,4 +1,5 @@
 import functools
+import re
 
 import pytest
 import torch
@@ -6,9 +7,15 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch_xla
 import torch_xla.core.xla_model as xm
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+import torch_xla.debug.metrics as metrics
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel, consolidate_sharded_state_dicts
@@ -16,6 +23,7 @@ from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimi
 
 from training_support import (
     assert_matches_one_process,
+    batch,
     make_model,
     sgd,
     train,
@@ -123,6 +131,76 @@ def test_fully_shard_matches_one_process(workers, device, reshard):
         assert_matches_one_process(losses, whole_weights(model))
 
     workers(2).run(run)
+
+
+@on_both_devices
+def test_fully_shard_with_clipping_and_adam_matches_one_process(workers, device):
+    def clipped_adam(parameters, **options):
+        parameters = list(parameters)
+
+        def clip(*_):
+            torch.nn.utils.clip_grad_norm_(parameters, 0.1)
+
+        # With so large an epsilon, the size of a gradient matters.
+        optimizer = torch.optim.Adam(parameters, lr=0.1, eps=0.01, **options)
+        optimizer.register_step_pre_hook(clip)
+        return optimizer
+
+    def run():
+        model = fully_sharded(make_model(), init_device_mesh(device, (2,)))
+        optimizer = clipped_adam(model.parameters(), capturable=device == "xla")
+        losses = train_data_parallel(model, optimizer, device)
+        assert_matches_one_process(losses, whole_weights(model), make_optimizer=clipped_adam)
+
+    workers(2).run(run)
+
+
+def test_fully_shard_starts_on_meta_and_accumulates_in_mixed_precision(workers):
+    def run():
+        policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+        model = fully_sharded(
+            make_model().to("meta"), init_device_mesh("xla", (2,)), mp_policy=policy
+        )
+        model.to_empty(device="xla")
+        reference = make_model()
+        set_model_state_dict(
+            model, reference.state_dict(), options=StateDictOptions(full_state_dict=True)
+        )
+        for step in range(2):
+            model.set_requires_gradient_sync(step == 1)
+            outputs = model(batch(step, dist.get_rank(), 2)[0].to("xla"))
+            assert outputs.dtype == torch.bfloat16
+            outputs.mean().backward()
+            reference(batch(step)[0]).mean().backward()
+        torch.testing.assert_close(
+            [weight.grad.full_tensor().cpu() for weight in model.parameters()],
+            [weight.grad for weight in reference.parameters()],
+            rtol=0.03,
+            atol=3e-3,
+        )
+
+    workers(2).run(run)
+
+
+def test_fully_shard_keeps_only_shards_between_steps_and_compiles_nothing_more(workers):
+    def run():
+        model = fully_shard(
+            torch.nn.Linear(8, 1006, bias=False), mesh=init_device_mesh("xla", (2,))
+        )
+        optimizer = sgd(model.parameters())
+        for _ in range(4):
+            metrics.clear_counters()
+            model(torch.ones(8).to("xla")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            about_to_be_stored = torch_xla._XLAC._xla_tensors_report(0, "")
+            torch_xla.sync()
+        assert metrics.counter_value("UncachedCompile") is None
+        return set(re.findall(r"Tensor: id=\d+, shape=f32\[(.*?)\]", about_to_be_stored))
+
+    for shapes in workers(2).run(run):
+        assert "503,8" in shapes
+        assert not shapes & {"1006,8", "8,1006", "8048", "2,4024"}
 
 
 @on_both_devices

@@ -7,6 +7,7 @@ docs/architecture.md lists the hooks. None changes what a Gloo or NCCL group doe
 def install_hooks() -> None:
     from . import (
         c10d,
+        clipping,
         device_mesh,
         device_module,
         dtensor,
@@ -26,6 +27,7 @@ def install_hooks() -> None:
     effects.install()
     dynamo.install()
     openxla.install()
+    clipping.install()
     device_mesh.install()
     device_module.install()
     dtensor.install()

@@ -19,6 +19,8 @@ def install() -> None:
     def dispatch_functionalized(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         if not _holds_lazy_tensor(args):
             return dispatch(op, args, kwargs)
+        if op is torch.ops.aten._propagate_xla_data.default:
+            return None  # an aliasing hint, sent when a DTensor has met a plain XLA tensor
         with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Functionalize, False):
             return dispatch(op, args, kwargs)
 
