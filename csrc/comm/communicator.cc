@@ -41,10 +41,13 @@ Communicator::Communicator(GroupInfo group, std::shared_ptr<SharedMemory> memory
   const std::array buffers = {reinterpret_cast<std::byte*>(&mine),
                               reinterpret_cast<std::byte*>(all.data())};
   endpoints_[0].channel.Run(plan, buffers, {ChannelId::kHost, 0, &plan.summary, timeout});
+  // The ranks of a subgroup also compete with those outside it.
+  static std::atomic<bool> any_group_is_crowded;
   if (IsCrowded(*group_, all)) {
+    any_group_is_crowded = true;
     for (Endpoint& endpoint : endpoints_) endpoint.channel.UseLargeRounds();
   }
-  if (group_->SpansHosts() || IsCrowded(*group_, all)) monitor_.StopSpinning();
+  if (group_->SpansHosts() || any_group_is_crowded) monitor_.YieldInsteadOfSpinning();
 }
 
 Communicator::~Communicator() {

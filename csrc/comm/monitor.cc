@@ -158,9 +158,12 @@ void Monitor::WaitLong(Bell& bell, const Activity& activity, Awaited awaited,
                        const std::function<bool()>& ready) {
   const Clock::time_point start = Clock::now();
   const uint32_t interrupts = InterruptCount();
-  while (Clock::now() - start < tuning::kYieldTime) {
+  // Yielding to an unrelated program loses a whole time slice, whereas a sleeper is woken ahead of
+  // it. So only ranks that take turns on a core yield.
+  const bool yields = spins_ == 0;
+  while (Clock::now() - start < (yields ? tuning::kYieldTime : tuning::kSpinTime)) {
     if (ready()) return;
-    sched_yield();
+    if (yields) sched_yield();
   }
   while (!bell.SleepUnless(ready)) {
     if (ready()) return;

@@ -49,7 +49,7 @@ class Monitor {
   [[noreturn]] void Fail(const Activity& activity, const std::string& cause);
 
   // For when the awaited peer, or a thread of the network, may need this very core.
-  void StopSpinning() { spins_ = 0; }
+  void YieldInsteadOfSpinning() { spins_ = 0; }
 
   // Whether the peer will receive nothing more.
   bool HasStoppedReceiving(GroupRank peer) const;

@@ -28,8 +28,10 @@ inline constexpr size_t kMinStreamingRun = kKiB;
 // A reduction reaches such a result through a block that stays in the L1 cache.
 inline constexpr size_t kStreamingStageBytes = 8 * kKiB;
 
-// A wait spins, then yields its core, then sleeps, waking now and then to look for dead peers.
+// A wait spins, or on a crowded host yields its core. Then it sleeps, waking now and then to look
+// for dead peers. The spin outlasts a wake-up, or two ranks would keep putting each other to sleep.
 inline constexpr int kSpinIterations = 200;
+inline constexpr std::chrono::microseconds kSpinTime{200};
 inline constexpr std::chrono::microseconds kYieldTime{1000};
 inline constexpr std::chrono::milliseconds kWatchInterval{50};
 // How long a rank on another host has to answer a question or a goodbye.

@@ -143,6 +143,8 @@ Tensors Functionalize(const OpDefinition& op, Request& request) {
     }
     functional::replace_(output, results[i]);
     functional::commit_update(output);
+    // Otherwise the storage would queue the update, and keep every earlier result alive.
+    functional::sync(output);
   }
   return {};
 }
