@@ -108,7 +108,12 @@ inline constexpr int kValue = 2;
 
 namespace compile_options {
 inline constexpr int kExecutableBuildOptions = 3;
+inline constexpr int kEnvOptionOverrides = 7;
 }  // namespace compile_options
+
+namespace option_override {
+inline constexpr int kBoolField = 2;
+}  // namespace option_override
 
 namespace executable_build_options {
 inline constexpr int kUseSpmdPartitioning = 6;

@@ -79,26 +79,39 @@ GroupRank RankIn(const std::string& group) {
   return communicator->group().rank;
 }
 
-PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
-  const PJRT_Program& original = *args->program;
-  if (std::string_view(original.format, original.format_size) != "hlo") {
-    Refuse("xla_coll's CPU runtime compiles HLO, not StableHLO; unset XLA_STABLEHLO_COMPILE");
-  }
-  if (hlo::Message::Parse({args->compile_options, args->compile_options_size})
-          .Child(hlo::compile_options::kExecutableBuildOptions)
+std::string AdjustOptions(std::string_view serialized) {
+  hlo::Message options = hlo::Message::Parse(serialized);
+  if (options.Child(hlo::compile_options::kExecutableBuildOptions)
           .Int(hlo::executable_build_options::kUseSpmdPartitioning) != 0) {
     Refuse("xla_coll's CPU runtime does not run SPMD partitioning (use_spmd, XLA_USE_SPMD)");
   }
+  // With XNNPACK, this build of XLA goes on multiplying by a large weight's old values after the
+  // weight has been updated.
+  hlo::Message entry;
+  entry.Add(hlo::map_entry::kKey, "xla_cpu_use_xnnpack")
+      .Add(hlo::map_entry::kValue,
+           hlo::Message().Add(hlo::option_override::kBoolField, int64_t{0}));
+  return options.Add(hlo::compile_options::kEnvOptionOverrides, entry).Serialize();
+}
+
+PJRT_Error* Compile(PJRT_Client_Compile_Args* args) {
+  PJRT_Program program = *args->program;
+  if (std::string_view(program.format, program.format_size) != "hlo") {
+    Refuse("xla_coll's CPU runtime compiles HLO, not StableHLO; unset XLA_STABLEHLO_COMPILE");
+  }
+  const std::string options = AdjustOptions({args->compile_options, args->compile_options_size});
   const auto connect = [](const auto& ranks) { return comm::Registry::Get().Connect(ranks); };
   std::string module =
-      Rewrite({original.code, original.code_size}, {own_rank, rank_count, RankIn, connect});
-
-  PJRT_Program program = original;
+      Rewrite({program.code, program.code_size}, {own_rank, rank_count, RankIn, connect});
   program.code = module.data();
   program.code_size = module.size();
-  args->program = &program;
-  PJRT_Error* error = Cpu().PJRT_Client_Compile(args);
-  args->program = &original;
+
+  PJRT_Client_Compile_Args compile = *args;
+  compile.program = &program;
+  compile.compile_options = options.data();
+  compile.compile_options_size = options.size();
+  PJRT_Error* error = Cpu().PJRT_Client_Compile(&compile);
+  args->executable = compile.executable;
   return error;
 }
 
