@@ -1,10 +1,11 @@
 #include "torch/host_call.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+
+#include "torch/profiling.h"
 
 namespace xla_coll::pytorch {
 namespace {
@@ -79,8 +80,7 @@ void HostCall::StageInputs() {
 
 void HostCall::Run(comm::Communicator& communicator,
                    std::optional<comm::Communicator::Timeout> timeout) {
-  RECORD_FUNCTION(Cat("xla_coll:", Info(plan_->call.kind).name),
-                  std::vector<c10::IValue>(inputs_.begin(), inputs_.end()));
+  XLA_COLL_PROFILE(plan_->call.kind, inputs_.empty() ? outputs_ : inputs_);
   if (ReadsInputs(plan_->call, rank_)) StageInputs();
   communicator.Run(comm::ChannelId::kHost, plan_, buffers_, timeout);
   Finish();

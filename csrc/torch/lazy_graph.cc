@@ -7,6 +7,7 @@
 #include "lowering/lower.h"
 #include "pjrt/plugin.h"
 #include "torch/group.h"
+#include "torch/profiling.h"
 
 namespace xla_coll::pytorch {
 namespace {
@@ -57,6 +58,7 @@ void SetLazyGraph(std::unique_ptr<LazyGraph> lazy_graph) { graph = lazy_graph.re
 
 Tensors Splice(Group& group, Call call, const Tensors& inputs, const Tensors& like,
                bool pin_layout) {
+  XLA_COLL_PROFILE(call.kind, inputs.empty() ? like : inputs);
   group.communicator()->ThrowIfFailed();
   const comm::GroupInfo& info = group.info();
   lowering::Target target{info.name, info.members, group.world_size(), info.rank, pin_layout};

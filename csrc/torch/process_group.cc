@@ -6,6 +6,7 @@
 
 #include "torch/errors.h"
 #include "torch/lazy_graph.h"
+#include "torch/profiling.h"
 
 namespace xla_coll::pytorch {
 namespace {
@@ -143,7 +144,7 @@ WorkPtr ProcessGroup::Run(const char* op, Exchange exchange, Mode mode, Tensors 
   }
 
   group_->communicator()->ThrowIfFailed();
-  const bool is_send = call.kind == Kind::kSend;
+  const Kind kind = call.kind;
   auto body = [group = group_, mode, outputs = exchange.deliver ? exchange.outputs : Tensors(),
                deliver = std::move(exchange.deliver),
                host = HostCall(std::move(call), rank_, std::move(exchange.inputs),
@@ -155,9 +156,10 @@ WorkPtr ProcessGroup::Run(const char* op, Exchange exchange, Mode mode, Tensors 
     const at::AutoDispatchBelowADInplaceOrView no_version_bump;
     deliver(outputs);
   };
-  if (is_send) {
+  if (kind == Kind::kSend) {
     body();
   } else if (mode.is_async) {
+    XLA_COLL_PROFILE(kind, results);  // the profiler does not watch the queue's thread
     return QueuedWork(group_, std::move(body), std::move(results));
   } else {
     LaunchLazyCollectives();
