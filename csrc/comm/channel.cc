@@ -18,6 +18,14 @@ void Rewind(std::vector<Cursor>& cursors, const std::vector<Stream>& streams, Bu
   for (const Stream& stream : streams) cursors.emplace_back(stream, buffers);
 }
 
+// A copy or a reduction of a short run ends before the processor has begun to read ahead.
+void PrefetchIfScattered(const Cursor& result, const std::byte* lane, size_t bytes) {
+  if (bytes == 0 || result.run() > tuning::kPrefetchedRunBytes) return;
+  for (size_t offset = 0; offset < bytes; offset += tuning::kCacheLine) {
+    __builtin_prefetch(lane + offset, 0, 2);
+  }
+}
+
 }  // namespace
 
 Channel::Channel(const GroupInfo& group, const Segment& segment, Monitor& monitor, ChannelId id)
@@ -142,7 +150,9 @@ void Channel::CopyIn(const Lanes& lanes, bool streaming) {
     if (writer == group_.rank) {
       own_.Walk(bytes, [&](std::byte* from, size_t size) { result.Write(from, size, streaming); });
     } else {
-      result.Write(Lane(lanes, writer, bytes), bytes, streaming);
+      const std::byte* lane = Lane(lanes, writer, bytes);
+      PrefetchIfScattered(result, lane, bytes);
+      result.Write(lane, bytes, streaming);
     }
   }
 }
@@ -157,8 +167,13 @@ void Channel::ReduceIn(const Pass& pass, const Lanes& lanes, bool streaming) {
     const bool partial =
         lanes.reduced_per_host() && !group_.IsLocal(writer) && host_sizes_[leader] > 1;
     if (partial && writer != leader) continue;
-    if (writer == group_.rank) own_index = sources_.size();
-    sources_.push_back({writer == group_.rank ? nullptr : Lane(lanes, writer, left), partial});
+    if (writer == group_.rank) {
+      own_index = sources_.size();
+      sources_.push_back({nullptr, false});
+    } else {
+      sources_.push_back({Lane(lanes, writer, left), partial});
+      PrefetchIfScattered(result, sources_.back().data, left);
+    }
   }
 
   alignas(tuning::kCacheLine) std::array<std::byte, tuning::kStreamingStageBytes> stage;

@@ -22,6 +22,9 @@ inline constexpr size_t kCachedRoundBytes = 64 * kKiB;
 // everything. Beyond it, reduce-scatter and all-gather read less. Two ranks always take one pass.
 inline constexpr size_t kOnePassAllReduceBytes = 128 * kKiB;
 
+// Where a result consists of runs this short, a peer's lane is prefetched whole.
+inline constexpr size_t kPrefetchedRunBytes = 8 * kKiB;
+
 // Results this large would only flush the cache, so they are written with streaming stores.
 inline constexpr size_t kStreamingBytes = 8 * kMiB;
 inline constexpr size_t kMinStreamingRun = kKiB;
