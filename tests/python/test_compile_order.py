@@ -178,6 +178,21 @@ def test_calls_that_cannot_be_traced_break_the_graph_and_still_run(workers):
     workers(RANKS).run(body)
 
 
+def test_results_of_equal_value_stay_separate_tensors(workers):
+    def body():
+        def step(x):
+            y = xla_coll.all_reduce_coalesced(x)
+            return y, y.clone(), x.clone(), y + 1
+
+        x = mine()
+        y, same_as_y, same_as_x, other = compiled(step)(x)
+        same_as_y.zero_()
+        same_as_x.zero_()
+        assert_equal([x, y, other], [inputs_of(dist.get_rank())[0], total(), total() + 1])
+
+    workers(RANKS).run(body)
+
+
 def test_random_numbers_differ_between_calls(workers):
     def body():
         fast = compiled(lambda x: xla_coll.all_gather_coalesced(torch.rand_like(x)))

@@ -72,6 +72,19 @@ def test_custom_functions_may_communicate_in_one_direction_only(workers, functio
     workers(RANKS).run(body)
 
 
+def test_an_argument_may_be_overwritten_and_then_saved_for_backward(workers):
+    def body():
+        def step(weight, x):
+            dist.broadcast(x, 2)
+            return (x * xla_coll.all_reduce_coalesced(weight)).sum()
+
+        weight = torch.ones(6, 6, device="xla", requires_grad=True)
+        compiled(step)(weight, to_device(inputs_of(dist.get_rank())[0])).backward()
+        assert_equal(weight.grad, RANKS * inputs_of(2)[0])
+
+    workers(RANKS).run(body)
+
+
 def test_dynamic_sizes_reach_the_backward_graph(workers):
     def body():
         fast = compiled(lambda x: xla_coll.all_gather_coalesced(x * x).flatten(), dynamic=True)

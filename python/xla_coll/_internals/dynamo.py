@@ -43,7 +43,7 @@ class _CollectiveVariable(UserFunctionVariable):
         name = self.fn.__name__
         source = AttrSource(tx.import_source(traced_c10d.__name__), name)
         traced = UserFunctionVariable(getattr(traced_c10d, name), source=source)
-        return traced.call_function(tx, [], named)  # type: ignore[no-any-return]
+        return traced.call_function(tx, [], named)
 
 
 class _ReductionNameVariable(UserFunctionVariable):

@@ -46,7 +46,8 @@ def _reshard(inputs: list[Tensor], gather_dim: int, shard_dim: int, group: str) 
 def _all_to_all_single(input: Tensor, received: list[int], sent: list[int], group: str) -> Tensor:
     # Sizes that are even on this rank need not be so on the others.
     like = [input.new_empty((rows, *input.shape[1:])) for rows in received]
-    return torch.cat(_ops.all_to_all_uneven(torch.split_with_sizes_copy(input, sent), like, group))
+    parts = torch.ops.aten.split_with_sizes_copy(input, sent)
+    return torch.cat(_ops.all_to_all_uneven(parts, like, group))
 
 
 def _single(coalesced: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ import torch_xla.core.dynamo_bridge as entry_point
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch_xla._dynamo.dynamo_bridge import extract_internal
+from torch_xla._dynamo.dynamo_bridge import Deduper, extract_internal
 from torch_xla.debug import metrics
 from torch_xla.experimental import eager_mode_context
 
@@ -32,14 +32,13 @@ class _NeedsHostError(Exception):
 def install() -> None:
     stock = entry_point.extract_compiled_graph
 
-    @functools.wraps(stock)
-    def extract_compiled_graph(module: GraphModule, args: Sequence[Any]) -> Any:
-        if not any(map(_is_collective, module.graph.nodes)):
-            return stock(module, args)
-        if effects.strip_tokens(module):
-            return _Compiled(module)
+    def extract_compiled_graph(xla_model: GraphModule, xla_args: Sequence[Any]) -> Any:
+        if not any(map(_is_collective, xla_model.graph.nodes)):
+            return stock(xla_model, xla_args)
+        if effects.strip_tokens(xla_model):
+            return _Compiled(xla_model)
         # The openxla_eval backend passes a graph that is not functional, so none can be replayed.
-        return functools.partial(_run_lazily, module)
+        return functools.partial(_run_lazily, xla_model)
 
     entry_point.extract_compiled_graph = extract_compiled_graph
 
@@ -80,15 +79,33 @@ class _TokenPassing(torch.nn.Module):
         fallbacks = _count_fallbacks()
         with graph.capture(token):
             try:
-                self.results = list(self.graph_module(*args))
+                results = self.graph_module(*args)
             except graph.ReadDuringCaptureError:
                 raise _NeedsHostError("an op that XLA lacks reads its inputs") from None
             token = graph.token()
         if ops := [op for op, count in _count_fallbacks().items() if count != fallbacks.get(op)]:
             raise _NeedsHostError(f"XLA lacks {', '.join(ops)}")
+        self.layout = _ResultLayout()
         # The bridge loses a result that needs no computing, unless it is an input or a clone.
         inputs = set(map(id, tensors))
-        return [*(t if id(t) in inputs else t.clone() for t in _tensors(self.results)), token]
+        return [*(t if id(t) in inputs else t.clone() for t in self.layout.pack(results)), token]
+
+
+class _ResultLayout:
+    """Packs results into tensors of distinct values, since the bridge mixes up equal ones."""
+
+    def pack(self, results: Sequence[Any]) -> list[Tensor]:
+        tensors, deduper = _tensors(results), Deduper()
+        distinct: list[Tensor] = deduper.dedup(tensors)
+        positions = deduper.recover(range(len(distinct)))
+        self._sources = [(i, t is not distinct[i]) for i, t in zip(positions, tensors, strict=True)]
+        # Sizes and absent gradients are the same in every call.
+        self._template = [... if isinstance(result, Tensor) else result for result in results]
+        return distinct
+
+    def unpack(self, distinct: Sequence[Tensor]) -> list[Any]:
+        tensors = (distinct[i].clone() if is_copy else distinct[i] for i, is_copy in self._sources)
+        return [next(tensors) if each is ... else each for each in self._template]
 
 
 def _compile(module: GraphModule, args: Sequence[Any]) -> _Function:
@@ -106,27 +123,24 @@ def _compile(module: GraphModule, args: Sequence[Any]) -> _Function:
 
 
 def _extract(module: GraphModule, args: Sequence[Any]) -> _Function:
-    traced = _TokenPassing(module, args)
+    traced: Any = _TokenPassing(module, args)
     torch_xla.sync(reset_scope=False)
     xm.unlazy(_tensors(args))  # a sync misses views whose base has changed
-    traced.xla_args = [graph.token(), *_distinct(_tensors(args))]  # type: ignore[assignment]
+    traced.xla_args = [graph.token(), *_distinct(_tensors(args))]
     try:
         executable = extract_internal(traced)
     except BaseException:
         # The next sync must not run what was traced so far.
         torch_xla._XLAC._clear_pending_irs(str(torch_xla.device()))
         raise
-    # Sizes and absent gradients are the same in every call.
-    template = [... if isinstance(result, Tensor) else result for result in traced.results]
-    del traced.xla_args, traced.results
+    del traced.xla_args
 
-    def replay(*args: Any) -> list[Any]:
+    def replay(*args: Any) -> Any:
         graph.launch()
         outputs = executable(graph.token(), *_tensors(args))
         *tensors, token = [outputs] if isinstance(outputs, Tensor) else outputs
         graph.set_token(token)
-        remaining = iter(tensors)
-        return [next(remaining) if each is ... else each for each in template]
+        return traced.layout.unpack(tensors)
 
     return replay
 
@@ -150,7 +164,8 @@ def _distinct(tensors: list[Tensor]) -> list[Tensor]:
     for tensor in tensors:
         (buffer,) = torch_xla._XLAC._get_tensors_handle([tensor])
         if buffer in seen or tensor.dim() == 0:
-            (tensor,) = xm.send_cpu_data_to_device(tensor.detach().cpu(), tensor.device)
+            copies: Any = xm.send_cpu_data_to_device(tensor.detach().cpu(), tensor.device)
+            tensor = copies[0]
         seen.add(buffer)
         distinct.append(tensor)
     return distinct
