@@ -14,8 +14,13 @@ target_compile_options(native_tests PRIVATE -O0)
 target_link_libraries(native_tests PRIVATE test_support GTest::gtest)
 gtest_discover_tests(native_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 120)
 
-# A sanitizer holds on to freed memory, which the soak would take for a leak.
-if(NOT XLA_COLL_SANITIZE)
+if(XLA_COLL_SANITIZE)
+  # Clang cannot vectorise instrumented loops, and says so for each.
+  foreach(kernels kernels_Baseline kernels_Avx2)
+    target_compile_options(${kernels} PRIVATE $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
+  endforeach()
+else()
+  # Not with a sanitizer, which holds on to freed memory: the soak would take that for a leak.
   add_executable(soak soak.cc)
   target_link_libraries(soak PRIVATE test_support)
   add_test(NAME Soak COMMAND soak 5000)

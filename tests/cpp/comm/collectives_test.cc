@@ -116,11 +116,6 @@ TEST_P(LargeCollectives, MatchTheReferenceOverSeveralRounds) {
   Check(EveryCollective(1, static_cast<int64_t>(comm::tuning::SlotBytes(size_)) * 9 / 4));
 }
 
-TEST_P(LargeCollectives, AllGatherWritesAResultTooLargeForTheCache) {
-  const int64_t bytes = comm::tuning::kStreamingBytes / size_ + 1;
-  Check({Trial({.kind = Kind::kAllGather, .size = size_, .inputs = {{DType::kU8, {bytes}}}}, 1)});
-}
-
 TEST_P(LargeCollectives, WorkInPlace) {
   const int64_t count = static_cast<int64_t>(comm::tuning::SlotBytes(size_)) / 8 + 3;
   const TensorSpec shard{DType::kU64, {count}};
@@ -144,7 +139,18 @@ TEST_P(LargeCollectives, WorkInPlace) {
   });
 }
 
-TEST(LongLists, TenThousandTensorsTravelInOneCall) {
+TEST(HugeCalls, ResultsTooLargeForTheCacheAreRight) {
+  const int64_t count = comm::tuning::kStreamingBytes / 8 + 1;
+  const std::array trials = {
+      Trial({.kind = Kind::kAllGather, .size = 2, .inputs = {F32({count})}}, 1),
+      Trial({.kind = Kind::kAllReduce, .size = 2, .inputs = {{DType::kF64, {count}}, F32({5})}},
+            2)};
+  Cluster("00").Run([&](Communicator& communicator, GroupRank) {
+    for (const Trial& trial : trials) EXPECT_EQ(trial.Run(communicator), "");
+  });
+}
+
+TEST(HugeCalls, TenThousandTensorsTravelInOneCall) {
   Call call{.kind = Kind::kAllGather, .size = 2};
   for (int i = 0; i < 10'000; ++i) call.inputs.push_back({kDTypes[i % kDTypes.size()].dtype, {3}});
   const Trial trial(call, 1);
