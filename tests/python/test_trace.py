@@ -153,8 +153,8 @@ def test_a_version_1_dump_is_read(trace):
 def test_a_missing_dump_makes_its_rank_the_suspect(dumps, trace):
     (dumps / "rank2.json").unlink()
     _, output = trace(dumps)
-    assert "There is no dump of rank 2." in output
-    assert "rank 2 left no dump, so it may have been killed" in output
+    assert "There is no readable dump of rank 2." in output
+    assert "rank 2 left no readable dump, so it may have been killed" in output
 
 
 def test_a_dump_cut_off_anywhere_blames_nobody_falsely(dumps, trace):

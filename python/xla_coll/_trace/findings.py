@@ -67,7 +67,7 @@ def why_unknown(job: Job, rank: int, record: Record) -> str | None:
     """Why that rank's dump cannot tell what it did about another's `record`, if it cannot."""
     dump = job.dumps.get(rank)
     if dump is None:
-        return "left no dump, so it may have been killed or frozen, or be on another host"
+        return "left no readable dump, so it may have been killed or frozen, or be on another host"
     if dump.cut_off:
         return "has a dump that is cut off before this point"
     groups = {each.group for each in dump.records}

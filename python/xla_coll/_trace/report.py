@@ -16,7 +16,7 @@ def render(job: Job, findings: list[Finding]) -> str:
     calls = sum(len(dump.records) for dump in dumps)
     lines = [f"Read {calls} calls from {len(dumps)} of {job.world_size} ranks.", *job.unreadable]
     if missing := set(range(job.world_size)) - job.dumps.keys():
-        lines.append(f"There is no dump of {mention(missing)}.")
+        lines.append(f"There is no readable dump of {mention(missing)}.")
     lines += [
         f"{dump.path} is cut off, and lacks its latest calls." for dump in dumps if dump.cut_off
     ]
