@@ -28,6 +28,10 @@ def executions():
     return metrics.counter_value("ExecuteComputation") or 0
 
 
+def live_tensors():
+    return torch_xla._XLAC._xla_tensors_report(0, "").count("Tensor: id=")
+
+
 def hlo(tensors):
     return torch_xla._XLAC._get_xla_tensors_hlo(tensors)
 

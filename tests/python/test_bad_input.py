@@ -107,7 +107,7 @@ def test_outputs_are_untouched_when_a_later_one_is_wrong(workers):
 def test_host_tensors_that_cannot_be_sent_or_written_are_refused(workers):
     def run():
         with pytest.raises(ValueError, match="not a dense tensor"):
-            dist.all_reduce(torch.ones(2).to_sparse())
+            dist.broadcast(torch.ones(2).to_sparse(), 0)
         with pytest.raises(ValueError, match="overlaps itself"):
             dist.all_reduce(torch.ones(1).expand(4))
         with pytest.raises(ValueError, match="float8_e5m2fnuz, which is not supported"):

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import xla_coll
-from ranks import DEVICES, WORLDS, compilations, executions, hlo, mine, subgroup, sync, to
+from ranks import DEVICES, WORLDS, compilations, executions, hlo, live_tensors, mine, subgroup, sync, to
 from reference import KINDS, REDUCIBLE, Case, assert_same_bits, random_case
 
 ops = torch.ops.xla_coll
@@ -228,6 +228,18 @@ def test_a_steady_loop_neither_syncs_nor_compiles(workers):
             sync()
             assert shards[0].tolist() == [1 + dist.get_rank()] * 3
             assert step == 0 or compilations() == compiled
+
+    workers(2).run(run)
+
+
+def test_out_ops_keep_no_earlier_result_alive(workers):
+    def run():
+        shards, outputs, alive = [mine(1, "xla")], [mine(0, "xla", (6,))], []
+        for _ in range(6):
+            ops.all_gather_coalesced_out(outputs, shards)
+            sync()
+            alive.append(live_tensors())
+        assert alive[-1] <= alive[1]
 
     workers(2).run(run)
 

@@ -1,0 +1,71 @@
+"""Whole jobs, started as users start them."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import namespaces
+
+JOB = Path(__file__).with_name("restarting_job.py")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+XLA_COLL = [sys.executable, "-m", "xla_coll"]
+CAPTURE = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def test_the_demo_runs_quietly_even_if_dev_shm_is_full():
+    command = [*XLA_COLL, "demo"]
+    if namespaces.available():
+        fill = (
+            'mount -t tmpfs -o size=4k none /dev/shm && head -c 4096 /dev/zero >/dev/shm/x && "$@"'
+        )
+        command = ["unshare", "--mount", "sh", "-c", fill, "-", *command]
+    done = subprocess.run(command, timeout=240, **CAPTURE)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Wrong elements, on all ranks together: 0" in done.stdout
+
+
+def test_torchrun_restarts_a_killed_job_from_its_checkpoint(tmp_path):
+    options = ["--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"]
+    env = {**os.environ, "XLA_COLL_TRACE_DIR": str(tmp_path)}
+    done = subprocess.run(
+        [*TORCHRUN, *options, JOB, tmp_path / "state"], env=env, timeout=240, **CAPTURE
+    )
+    assert done.returncode == 0, done.stderr
+    assert "resumed at 3, total 30, leaders [0, 0]" in done.stdout
+
+
+def test_torchrun_on_two_hosts_needs_no_change_to_the_script(tmp_path):
+    torch.save((4, torch.zeros(1)), tmp_path / "state")
+    network = namespaces.TwoHosts() if namespaces.available() else None
+    master = [f"--master-addr={network.address(0) if network else '127.0.0.1'}"]
+    master.append(f"--master-port={free_port()}")
+    jobs = []
+    try:
+        for host in range(2):
+            prefix = [shutil.which("ip"), "netns", "exec", network.names[host]] if network else []
+            setting = (
+                {"GLOO_SOCKET_IFNAME": namespaces.INTERFACE}
+                if network
+                else {"XLA_COLL_HOST_ID": str(host)}
+            )
+            options = ["--nnodes=2", f"--node-rank={host}", f"--nproc-per-node={host + 1}", *master]
+            command = [*prefix, *TORCHRUN, *options, JOB, tmp_path / "state"]
+            jobs.append(subprocess.Popen(command, env={**os.environ, **setting}, **CAPTURE))
+        outputs = [job.communicate(timeout=240) for job in jobs]
+    finally:
+        for job in jobs:
+            job.terminate()
+        if network:
+            network.close()
+    assert [job.returncode for job in jobs] == [0, 0], outputs
+    assert "resumed at 4, total 15, leaders [0, 1, 1]" in outputs[0][0]

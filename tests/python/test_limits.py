@@ -1,0 +1,59 @@
+"""The large calls that users bring work, and the profiler sees calls."""
+
+import resource
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import xla_coll
+from harness import Workers
+from ranks import DEVICES, mine
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_ten_thousand_tensors_in_one_call(device):
+    def run():
+        inputs = [mine(2 * index, device, (2,)) for index in range(10_000)]
+        results = xla_coll.all_gather_coalesced(inputs)
+        for index, result in enumerate(results):
+            assert result.tolist() == [2 * index] * 2 + [2 * index + 1] * 2
+
+    with Workers(2) as ranks:
+        ranks.run(run)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_tensor_of_over_four_gib_needs_no_second_copy(device):
+    count = 2**29 + 1000
+
+    def run():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        shard = mine(1, device, (1,), torch.int64).expand(count // 2).contiguous()
+        whole = xla_coll.all_gather_coalesced(shard)
+        del shard
+        probes = (
+            whole[count // 2 - 1 : count // 2 + 1].tolist(),
+            whole[-1].item(),
+            whole.sum().item(),
+        )
+        assert probes == ([1, 2], 2, 3 * count // 2)
+        grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
+        assert grown < 1.15 * 1.5 * whole.nbytes
+
+    with Workers(2) as ranks:
+        ranks.run(run)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_collectives_show_in_the_profiler_with_their_sizes(workers, device):
+    def run():
+        tensor = mine(0, device, (5, 7))
+        with torch.profiler.profile(record_shapes=True) as profile:
+            dist.all_reduce(tensor)
+            dist.broadcast(tensor, 0, async_op=True).wait()
+        tensor.cpu()
+        shapes = {event.name: event.input_shapes for event in profile.events()}
+        assert shapes["xla_coll:all_reduce"] == shapes["xla_coll:broadcast"] == [[5, 7]]
+
+    workers(2).run(run)
