@@ -50,6 +50,7 @@ Extent Relay::ReduceFor(GroupRank reader, const Pass& pass, const Lanes& lanes, 
   Cursor& cursor = sent_[reader];
   const size_t chunk = std::min(lanes.chunk(), cursor.left());
   std::vector<Operand> sources;
+  sources.reserve(local_.size());
   for (const GroupRank rank : local_) {
     sources.push_back(
         {segment_.slot(channel_, rank, round) + lanes.Offset(rank, reader, chunk), false});

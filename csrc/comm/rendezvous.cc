@@ -64,6 +64,7 @@ class Meeting {
 
   std::vector<std::string> Keys(const std::string& topic) const {
     std::vector<std::string> keys;
+    keys.reserve(group_.size());
     for (GroupRank rank = 0; rank < group_.size(); ++rank) keys.push_back(Cat(topic, "/", rank));
     return keys;
   }

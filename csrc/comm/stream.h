@@ -70,7 +70,8 @@ class Cursor {
   // Moves on by at most run() bytes.
   void Advance(size_t bytes) {
     left_ -= bytes;
-    if ((column_ += bytes) < piece_->run) return;
+    column_ += bytes;
+    if (column_ < piece_->run) return;
     column_ = 0;
     if (++row_ < piece_->rows) return;
     row_ = 0;

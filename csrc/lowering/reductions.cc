@@ -62,7 +62,7 @@ Values CombineParts(Context& context, Values values, Reduction reduction, size_t
 }  // namespace
 
 Values AllReduce(Context& context, const Values& inputs, Reduction reduction) {
-  return context.PerDType(inputs, std::identity(), [&](Values operands) {
+  return context.PerDType(inputs, std::identity(), [&](const Values& operands) {
     if (!IsBitwise(reduction)) return Arithmetic(context, operands, reduction, std::nullopt);
     return CombineParts(context, AllGather(context, operands, 0), reduction, 0);
   });

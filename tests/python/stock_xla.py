@@ -1,4 +1,4 @@
-"""Runs a lowered module on stock XLA: its unmodified CPU plugin, with several devices in one process.
+"""Runs a lowered module on XLA's unmodified CPU plugin, with several devices in one process.
 
 jaxlib would do, except that it converts to StableHLO, which has no variadic reduce-scatter.
 """

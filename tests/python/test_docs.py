@@ -3,10 +3,13 @@
 import os
 import re
 import socket
+import sys
+import types
 from pathlib import Path
 
 import pytest
 
+import xla_coll
 from harness import Workers
 
 ROOT = Path(__file__).parents[2]
@@ -21,12 +24,11 @@ SCRIPTS = {
 
 
 def run_as_under_torchrun(script, rank, port):
-    import xla_coll
-
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_RUN_ID="docs")
     xla_coll._runtime.select_from_launcher()
-    exec(script, {"__name__": "__main__"})
+    sys.modules["__main__"] = main = types.ModuleType("__main__")
+    exec(script, vars(main))
     xla_coll._C.close_all()
 
 

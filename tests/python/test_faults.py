@@ -103,7 +103,7 @@ def test_a_receive_of_another_shape_is_named(workers, hosts, device):
 
 @pytest.mark.parametrize("size", [3, 500_000])
 def test_results_of_a_failed_graph_cannot_be_read(workers, size):
-    """XLA runs small graphs on the calling thread and large ones on its own, and fails them apart."""
+    """XLA runs a small graph on the calling thread, and reports its failure in another way."""
 
     def run():
         group, tensor = dist.new_group(), mine(0, "xla", (size + dist.get_rank(),))

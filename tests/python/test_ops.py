@@ -5,7 +5,18 @@ import torch
 import torch.distributed as dist
 
 import xla_coll
-from ranks import DEVICES, WORLDS, compilations, executions, hlo, live_tensors, mine, subgroup, sync, to
+from ranks import (
+    DEVICES,
+    WORLDS,
+    compilations,
+    executions,
+    hlo,
+    live_tensors,
+    mine,
+    subgroup,
+    sync,
+    to,
+)
 from reference import KINDS, REDUCIBLE, Case, assert_same_bits, random_case
 
 ops = torch.ops.xla_coll

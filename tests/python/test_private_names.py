@@ -1,4 +1,4 @@
-"""Private names of torch and torch_xla stay in one package, and an upgrade that drops one says so."""
+"""Private names of torch and torch_xla stay in one package, and are there after an upgrade."""
 
 import ast
 import importlib
