@@ -193,6 +193,15 @@ def test_torch_xla_stays_stock_where_neither_our_runtime_nor_our_backend_is_in_u
         alone.run(run)
 
 
+def test_a_mesh_on_our_runtime_starts_our_backend_if_there_is_no_group():
+    def run():
+        return dist.get_backend(init_device_mesh("xla", (1,)).get_group())
+
+    launcher = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    with Workers(1, env={"PJRT_DEVICE": "XLACOLL", **launcher}, timeout=None) as alone:
+        assert alone.run(run) == ["xla_coll"]
+
+
 def test_spmd_partitioning_is_refused_by_name_at_compile_time():
     def run():
         xr.use_spmd()

@@ -18,7 +18,9 @@ def install() -> None:
     @functools.wraps(original)
     def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Tensor:
         tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        is_plain_xla = any(each.is_xla and not isinstance(each, DTensor) for each in tensors)
+        is_plain_xla = any(
+            each.device.type == "xla" and not isinstance(each, DTensor) for each in tensors
+        )
         return (for_xla if is_plain_xla else original)(tensors, *args, **kwargs)
 
-    nn.utils.clip_grad_norm_ = clip_grad_norm_  # type: ignore[assignment]
+    nn.utils.clip_grad_norm_ = clip_grad_norm_

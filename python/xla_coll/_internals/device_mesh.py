@@ -41,4 +41,4 @@ def install() -> None:
             dist.init_process_group(_backend.NAME)
         return set_up_world(mesh)
 
-    DeviceMesh._setup_world_group_and_device = with_our_backend  # type: ignore[assignment, method-assign]
+    DeviceMesh._setup_world_group_and_device = with_our_backend  # type: ignore[method-assign]

@@ -32,13 +32,20 @@ def install() -> None:
     functional._maybe_wrap_tensor = wrap_unless_lazy  # type: ignore[assignment]
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """The very tensor that a DTensor holds, where ``to_local`` may give a view of it."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
 def _is_lazy(tensor: Tensor) -> bool:
     return (
-        tensor.is_xla and not torch.compiler.is_compiling() and torch._is_functional_tensor(tensor)
+        tensor.device.type == "xla"
+        and not torch.compiler.is_compiling()
+        and torch._is_functional_tensor(tensor)
     )
 
 
 def _holds_lazy_tensor(value: object) -> bool:
     if isinstance(value, DTensor):
-        return _is_lazy(value._local_tensor)
+        return _is_lazy(local_part(value))
     return isinstance(value, (list, tuple)) and any(map(_holds_lazy_tensor, value))

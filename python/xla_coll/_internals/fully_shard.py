@@ -5,7 +5,6 @@ resizing its storage, which a lazy tensor does not have.
 """
 
 import itertools
-from collections.abc import Sequence
 
 import torch
 import torch_xla
@@ -13,6 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp._fully_shard import _fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor
+
+from .dtensor import local_part
 
 _library = torch.library.Library("fsdp", "IMPL")
 
@@ -34,7 +35,7 @@ def all_gather_copy_in(
 def split_with_sizes_copy(
     gathered: Tensor, sizes: list[int], dim: int = 0, *, out: list[Tensor]
 ) -> None:
-    for target, part in zip(out, torch.split_with_sizes_copy(gathered, sizes, dim), strict=True):
+    for target, part in zip(out, gathered.split_with_sizes(sizes, dim), strict=True):
         target.copy_(part)
 
 
@@ -71,8 +72,8 @@ def _hook_freeing() -> None:
 
     def init_all_gather_outputs(
         param: FSDPParam,
-        numels: Sequence[int],
-        dtypes: Sequence[torch.dtype],
+        numels: list[int],
+        dtypes: list[torch.dtype],
         world_size: int,
         device: torch.device,
         force_recreate: bool = False,
@@ -93,14 +94,12 @@ def _hook_freeing() -> None:
         for tensor in [_gathered(param), *param.all_gather_outputs]:
             _replace_with_empty(tensor, 0)
 
-    FSDPParam.init_all_gather_outputs = init_all_gather_outputs
-    FSDPParam.to_unsharded = to_unsharded
-    FSDPParam.free_unsharded_param = free_unsharded_param
+    for method in (init_all_gather_outputs, to_unsharded, free_unsharded_param):
+        setattr(FSDPParam, method.__name__, method)
 
 
 def _gathered(param: FSDPParam) -> Tensor:
-    whole = param._unsharded_param
-    return whole._local_tensor if isinstance(whole, DTensor) else whole
+    return local_part(param._unsharded_param)
 
 
 def _replace_with_empty(tensor: Tensor, numel: int) -> None:

@@ -159,12 +159,12 @@ def _scaled(results: Tensors, scale: float) -> Tensors:
     return results
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _group_of(ranks: list[int]) -> str:
     return _backend.group_of(ranks)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _applies() -> bool:
     return scope.runtime_is_ours() or scope.default_group_is_ours()
 
