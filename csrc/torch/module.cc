@@ -62,8 +62,8 @@ std::vector<GlobalRank> ToGlobal(const std::vector<int>& ranks) {
 
 void BindGroups(py::module_& module) {
   // c10d tells a whole group from a backend by its Python type.
-  py::class_<ProcessGroup, c10::intrusive_ptr<ProcessGroup>, c10d::ProcessGroup>(module,
-                                                                                 "ProcessGroup");
+  const py::class_<ProcessGroup, c10::intrusive_ptr<ProcessGroup>, c10d::ProcessGroup> type(
+      module, "ProcessGroup");
   module.def(
       "connect",
       [](const c10::intrusive_ptr<c10d::Store>& store, std::string name,
