@@ -12,7 +12,7 @@ from torch_xla.experimental import plugins
 DEVICE_TYPE = "XLACOLL"
 
 
-class CpuPlugin(plugins.DevicePlugin):  # type: ignore[misc]
+class CpuPlugin(plugins.DevicePlugin):
     def library_path(self) -> str:
         from xla_coll import _runtime
 

@@ -5,9 +5,8 @@ from types import ModuleType
 import torch.distributed as dist
 from torch import Tensor
 
-__file__: str
-
-class ProcessGroup(dist.ProcessGroup): ...
+class ProcessGroup(dist.ProcessGroup):
+    def monitored_barrier(self, timeout: timedelta | float, wait_all_ranks: bool) -> None: ...
 
 def connect(
     store: dist.Store,

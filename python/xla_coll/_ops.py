@@ -6,7 +6,7 @@ most that many MiB. `pin_layout` is for accelerators on which ranks compile diff
 """
 
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -239,7 +239,8 @@ def _call(
     lists = [_as_list(inputs)]
     buckets = _buckets(name, lists[0], bucket_cap_mb)
     if out is not None:
-        name, lists = name + "_out", [_as_list(out), *lists]
+        name += "_out"
+        lists.insert(0, _as_list(out))
     if len(buckets) > 1 and not torch.compiler.is_compiling():
         _check_whole(name, lists, args)
 
@@ -249,4 +250,4 @@ def _call(
         results += op(*[each[bucket] for each in lists], *args, pin_layout=pin_layout) or []
     if out is not None:
         return out
-    return cast(Tensors, results[0] if isinstance(inputs, Tensor) else results)
+    return results[0] if isinstance(inputs, Tensor) else results

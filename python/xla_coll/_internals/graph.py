@@ -92,6 +92,7 @@ def splice(key: int, inputs: list[Tensor]) -> list[Tensor] | None:
         # Eager mode would run the collective once for each of its results.
         eager = _XLAC._get_use_eager_mode()
         _XLAC._set_use_eager_mode(False)
+        results: list[Tensor]
         try:
             *results, _token = _XLAC._xla_user_computation("xla::coll", [*inputs, token()], module)
         finally:

@@ -13,4 +13,4 @@ def set_ordinal(rank: int, world_size: int) -> None:
 
     torch_xla's own way to do this starts the runtime, which a host-only program must not.
     """
-    xr._ORDINAL, xr._WORLD_SIZE = rank, world_size
+    xr._ORDINAL, xr._WORLD_SIZE = rank, world_size  # type: ignore[assignment]
