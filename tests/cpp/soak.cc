@@ -2,6 +2,7 @@
 //
 // Four processes run mixed collectives, with random delays and with messages in between, on groups
 // that overlap. Every result is checked, and memory must stay flat after three tenths.
+#include <malloc.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -19,8 +20,24 @@ namespace xla_coll::test {
 namespace {
 
 constexpr int kProcesses = 4;
-// A late large call can still make malloc, or a pool of frames, take a little more.
-constexpr int64_t kAllowedGrowthKiB = 16 << 10;
+constexpr int64_t kAllowedGrowthKiB = 512;
+// Two groups span hosts. Each has a pool of frames, and a few more that are being read or sent.
+constexpr int64_t kAllowedFrames = 2 * (comm::tuning::kPooledFrames + 4);
+
+// Resident memory wanders with malloc's free lists and with the pools, so it would hide a slow
+// leak. These count what is allocated and not yet freed.
+std::atomic<int64_t> live_frames;
+std::atomic<int64_t> live_other_bytes;
+
+void Count(void* block, int64_t sign) {
+  const size_t bytes = malloc_usable_size(block);
+  const bool is_frame = bytes / (8 << 10) == comm::tuning::kFrameBytes / (8 << 10);
+  if (is_frame) {
+    live_frames += sign;
+  } else {
+    live_other_bytes += sign * static_cast<int64_t>(bytes);
+  }
+}
 
 struct Group {
   Group(std::string_view hosts, const std::vector<int>& ranks)
@@ -99,11 +116,19 @@ void RunProcess(int process, const std::vector<Group>& groups, int64_t collectiv
       Dawdle(own);
       if (communicator) Step(*communicator, step);
     }
-    kib = PrivateMemoryKiB();
+    for (const auto& communicator : communicators) {
+      if (communicator) RunCall(*communicator, {.size = communicator->group().size()}, {});
+    }
+    kib = live_other_bytes >> 10;
     if (tenth <= 3) warm_kib = std::max(warm_kib, kib);
-    std::cout << Cat("process ", process, " holds ", kib, " KiB after ", done, "\n") << std::flush;
+    std::cout << Cat("process ", process, " after ", done, ": ", kib, " KiB and ",
+                     live_frames.load(), " frames allocated, ", PrivateMemoryKiB(),
+                     " KiB resident\n")
+              << std::flush;
   }
-  if (kib > warm_kib + kAllowedGrowthKiB) throw std::runtime_error("its memory grew");
+  if (kib > warm_kib + kAllowedGrowthKiB || live_frames > kAllowedFrames) {
+    throw std::runtime_error("its memory grew");
+  }
 }
 
 int Soak(int64_t collectives, uint64_t seed) {
@@ -137,6 +162,20 @@ int Soak(int64_t collectives, uint64_t seed) {
 
 }  // namespace
 }  // namespace xla_coll::test
+
+void* operator new(size_t bytes) {
+  void* block = std::malloc(bytes);
+  if (block == nullptr) throw std::bad_alloc();
+  xla_coll::test::Count(block, 1);
+  return block;
+}
+
+void operator delete(void* block) noexcept {
+  xla_coll::test::Count(block, -1);
+  std::free(block);
+}
+
+void operator delete(void* block, size_t) noexcept { operator delete(block); }
 
 int main(int argc, char** argv) {
   return xla_coll::test::Soak(argc > 1 ? std::stoll(argv[1]) : 1'000'000,
