@@ -3,9 +3,12 @@
 #include <algorithm>
 
 #include "comm/mismatch.h"
+#include "core/limits.h"
 
 namespace xla_coll::comm {
 namespace {
+
+static_assert(tuning::kCachedRoundBytes / kMaxRanks >= tuning::kCacheLine, "a lane would be empty");
 
 size_t TotalBytes(const std::vector<Stream>& streams) {
   size_t bytes = 0;

@@ -34,13 +34,15 @@ size_t FirstDifferentInput(const std::vector<Call>& calls) {
 // The summary, and what it leaves out.
 std::string Describe(const Call& call, size_t different_input) {
   const KindInfo& kind = Info(call.kind);
-  std::string text = Cat(Summarize(call));
+  const Summary summary = Summarize(call);
+  std::string text = Cat(summary);
   if (kind.splits) text += Cat(" splitting dim ", call.split_dim);
   if (kind.concatenates) text += Cat(" joining dim ", call.concat_dim);
   if (call.kind == Kind::kPermute) {
     text += Cat(" from [", Join(call.sources), "] to [", Join(call.targets), "]");
   }
-  if (different_input != 0 && different_input < call.inputs.size()) {
+  const bool is_shown = different_input == 0 && summary.rank <= summary.dims.size();
+  if (!is_shown && different_input < call.inputs.size()) {
     text += Cat(" with inputs[", different_input, "] of ", call.inputs[different_input]);
   }
   return text;

@@ -37,6 +37,11 @@ MISMATCHES = {
         lambda z, g: xla_coll.all_reduce_coalesced([z(1), z(3, 2)], group=g)[0],
         "with inputs[1] of float32[2,3]; rank 3 called",
     ),
+    "seventh dim": (
+        lambda z, g: xla_coll.all_reduce_coalesced(z(*[1] * 6, 2), group=g),
+        lambda z, g: xla_coll.all_reduce_coalesced(z(*[1] * 6, 3), group=g),
+        "with inputs[0] of float32[1,1,1,1,1,1,3]",
+    ),
     "size": (
         lambda z, g: xla_coll.all_reduce_coalesced(z(900_000), group=g),
         lambda z, g: xla_coll.all_reduce_coalesced(z(1), group=g),
