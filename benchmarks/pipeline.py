@@ -147,9 +147,9 @@ def report(results: dict[str, dict[str, float]], microbatches: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--microbatches", type=int, default=8)
-    parser.add_argument("--rows", type=int, default=384, help="rows in a microbatch")
+    parser.add_argument("--rows", type=int, default=256, help="rows in a microbatch")
     parser.add_argument("--width", type=int, default=512)
-    parser.add_argument("--blocks", type=int, default=2, help="blocks in a stage")
+    parser.add_argument("--blocks", type=int, default=1, help="blocks in a stage")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))
