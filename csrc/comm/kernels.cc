@@ -90,27 +90,39 @@ size_t ReduceHalfVectors([[maybe_unused]] const ReduceArgs args, [[maybe_unused]
   for (size_t source = 0; source < args.source_count; ++source) {
     if (args.sources[source].wide || args.result.wide) return 0;
   }
-  const auto load = [&](size_t source, __m256& low, __m256& high) {
-    const auto* from = reinterpret_cast<const __m256i_u*>(At<uint16_t>(args.sources[source], done));
+  const auto load = [](const Operand& source, size_t index, __m256& low, __m256& high) {
+    const auto* from = reinterpret_cast<const __m256i_u*>(At<uint16_t>(source, index));
     Half::Widen(_mm256_loadu_si256(from), low, high);
   };
-  for (; done + 16 <= args.count; done += 16) {
-    __m256 low;
-    __m256 high;
-    load(0, low, high);
-    for (size_t source = 1; source < args.source_count; ++source) {
-      __m256 next_low;
-      __m256 next_high;
-      load(source, next_low, next_high);
-      low = op(low, next_low);
-      high = op(high, next_high);
+  const auto reduce = [&](const auto& sources, const auto source_count, const auto divisor) {
+    const Operand result = args.result;
+    const size_t count = args.count / 16 * 16;
+    for (size_t i = 0; i < count; i += 16) {
+      __m256 low;
+      __m256 high;
+      load(sources[0], i, low, high);
+      for (size_t source = 1; source < source_count; ++source) {
+        __m256 next_low;
+        __m256 next_high;
+        load(sources[source], i, next_low, next_high);
+        low = op(low, next_low);
+        high = op(high, next_high);
+      }
+      if (divisor != 1) {
+        low /= static_cast<float>(divisor);
+        high /= static_cast<float>(divisor);
+      }
+      _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(At<uint16_t>(result, i)),
+                          Half::Narrow(low, high));
     }
-    if (args.divisor != 1) {
-      low /= static_cast<float>(args.divisor);
-      high /= static_cast<float>(args.divisor);
-    }
-    _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(At<uint16_t>(args.result, done)),
-                        Half::Narrow(low, high));
+    return count;
+  };
+  if (args.source_count == 2 && args.divisor == 1) {
+    // With constants, and pointers that no store can alias, the loop has no loads but the data's.
+    const Operand pair[] = {args.sources[0], args.sources[1]};
+    done = reduce(pair, std::integral_constant<size_t, 2>(), std::integral_constant<int, 1>());
+  } else {
+    done = reduce(args.sources, args.source_count, args.divisor);
   }
 #endif
   return done;

@@ -161,7 +161,8 @@ void Monitor::WaitLong(Bell& bell, const Activity& activity, Awaited awaited,
   // Yielding to an unrelated program loses a whole time slice, whereas a sleeper is woken ahead of
   // it. So only ranks that take turns on a core yield.
   const bool yields = spins_ == 0;
-  while (Clock::now() - start < (yields ? tuning::kYieldTime : tuning::kSpinTime)) {
+  // Across hosts, the network's threads have better use for the core, and a round is long.
+  while (!network_ && Clock::now() - start < (yields ? tuning::kYieldTime : tuning::kSpinTime)) {
     if (ready()) return;
     if (yields) sched_yield();
   }
