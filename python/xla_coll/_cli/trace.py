@@ -1,6 +1,7 @@
 """Merge the ranks' dumps of their recent calls, and say where the ranks diverged."""
 
 import argparse
+import io
 import json
 import sys
 from pathlib import Path
@@ -19,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a dump may hold any text
     try:
         job = dumps.load(args.paths)
         findings = report.diagnose(job)
