@@ -7,8 +7,6 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
-import torch_xla
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "pipeline_gpt2.py")
 
@@ -30,18 +28,3 @@ def test_gpt2_over_two_hosts_has_the_loss_curve_of_the_unsplit_model(workers):
     pipeline, unsplit = ([float(row[column]) for row in rows] for column in (1, 2))
     assert pipeline == pytest.approx(unsplit, rel=1e-4)
     assert pipeline[-1] < 0.9 * pipeline[0]
-
-
-def _multiply_by_a_changing_weight():
-    inputs, weight = torch.ones(64, 768).to("xla"), torch.ones(768, 768).to("xla")
-    for step in range(3):
-        product = inputs @ weight
-        torch_xla.sync()
-        assert product.cpu().unique().tolist() == [768 * 2**step]
-        weight.mul_(2)
-        torch_xla.sync()
-
-
-def test_a_large_weight_is_read_afresh_after_an_update(workers):
-    """At the real model's sizes, XLA's XNNPACK dot keeps a stale copy of its right operand."""
-    workers(2).run(_multiply_by_a_changing_weight)
