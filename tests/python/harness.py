@@ -7,6 +7,7 @@ import copyreg
 import multiprocessing
 import os
 import resource
+import signal
 import tempfile
 import time
 import traceback
@@ -34,6 +35,7 @@ copyreg.pickle(type(torch.ops.aten), lambda namespace: (_ops, (namespace.name,))
 
 def _serve(connection, rank, size, directory, env, namespace, timeout):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     os.environ.update(env)
     torch.set_num_threads(1)
     if namespace:
