@@ -10,8 +10,18 @@ namespace {
 namespace field = hlo::hlo_instruction;
 
 Value ExchangeRows(Context& context, const Value& rows) {
-  return context.builder().Op("all-to-all", rows.spec, {rows},
-                              context.CollectiveFields().Add(field::kDimensions, 0));
+  hlo::Builder& builder = context.builder();
+  hlo::Message fields = context.CollectiveFields();
+  if (!context.target().pin_layout) {
+    return builder.Op("all-to-all", rows.spec, {rows}, fields.Add(field::kDimensions, 0));
+  }
+  // Only the form with an operand for each rank can be pinned; the other crashes XLA's CPU backend.
+  Values parts;
+  for (int64_t rank = 0; rank < context.size(); ++rank) {
+    parts.push_back(builder.Slice(rows, 0, rank, 1));
+  }
+  return builder.Concatenate(
+      builder.TupleOp("all-to-all", hlo::Specs(parts), hlo::Ids(parts), fields), 0);
 }
 
 // Zeroes the rows past each count, in `rows` of shape [ranks, capacity, ...].

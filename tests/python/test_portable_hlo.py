@@ -11,7 +11,7 @@ from xla_coll import _C
 EVERYONE = list(range(REPLICAS))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def isolated(workers):
     """Runs a function in a worker that uses only stock XLA, where a deadlock cannot end pytest."""
     return workers(1, PJRT_DEVICE="CPU", USE="stock XLA").run
