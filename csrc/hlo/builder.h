@@ -54,7 +54,6 @@ class Builder {
   // `value` where `mask` holds, and zero bits elsewhere.
   Value Mask(const Value& mask, const Value& value);
 
-  const std::vector<Message>& instructions() const { return instructions_; }
   // The HloComputationProto whose root is the latest instruction.
   Message Finish();
 

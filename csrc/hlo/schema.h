@@ -43,7 +43,6 @@ inline constexpr int kOperandShapesWithLayout = 57;
 inline constexpr int kComparisonDirection = 63;
 inline constexpr int kCustomCallHasSideEffect = 65;
 inline constexpr int kFrontendAttributes = 68;
-inline constexpr int kOutputOperandAliasing = 74;
 inline constexpr int kCustomCallApiVersion = 77;
 inline constexpr int kCollectiveDeviceList = 87;
 }  // namespace hlo_instruction
@@ -91,11 +90,6 @@ namespace source_target {
 inline constexpr int kSource = 1;
 inline constexpr int kTarget = 2;
 }  // namespace source_target
-
-namespace output_operand_aliasing {
-inline constexpr int kOutputShapeIndex = 1;
-inline constexpr int kOperandIndex = 2;
-}  // namespace output_operand_aliasing
 
 namespace frontend_attributes {
 inline constexpr int kMap = 1;

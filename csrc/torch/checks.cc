@@ -62,13 +62,6 @@ std::string Derivation(const Call& call) {
 
 }  // namespace
 
-at::ScalarType ToScalarType(DType dtype) {
-  auto type = at::ScalarType::Byte;
-  while (FindByScalarType(type) != dtype)
-    type = static_cast<at::ScalarType>(static_cast<int>(type) + 1);
-  return type;
-}
-
 void Describe(Call& call, std::string_view op, const Tensors& inputs, const Tensors& like) {
   if (!inputs.empty() || !like.empty()) {
     const at::Tensor& first = inputs.empty() ? like[0] : inputs[0];

@@ -12,8 +12,6 @@ namespace xla_coll::pytorch {
 
 using Tensors = std::vector<at::Tensor>;
 
-at::ScalarType ToScalarType(DType dtype);
-
 // Whether the results of a kind are shaped like tensors that the caller gives.
 constexpr bool TakesLike(Kind kind) { return kind == Kind::kRecv || kind == Kind::kAllToAllUneven; }
 
