@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import socket
 import tempfile
 import time
 import traceback
@@ -31,6 +32,11 @@ def _ops(*names):
 # So that a function for the workers may refer to these.
 copyreg.pickle(type(torch.ops), lambda ops: (_ops, ()))
 copyreg.pickle(type(torch.ops.aten), lambda namespace: (_ops, (namespace.name,)))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def _serve(connection, rank, size, directory, env, namespace, timeout):

@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import sys
 import types
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import xla_coll
-from harness import Workers
+from harness import Workers, free_port
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")])
@@ -34,8 +33,7 @@ def run_as_under_torchrun(script, rank, port):
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_script_runs_on_two_ranks(name):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with Workers(2, timeout=None) as ranks:
         for rank in range(2):
             ranks.start(run_as_under_torchrun, SCRIPTS[name], rank, port, ranks=[rank])

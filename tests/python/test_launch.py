@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,16 +9,12 @@ from pathlib import Path
 import torch
 
 import namespaces
+from harness import free_port
 
 JOB = Path(__file__).with_name("restarting_job.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 XLA_COLL = [sys.executable, "-m", "xla_coll"]
 CAPTURE = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def test_the_demo_runs_quietly_even_if_dev_shm_is_full():
