@@ -133,6 +133,13 @@ void Monitor::FailWithout(const Activity& activity, const std::vector<GroupRank>
   Fail(activity, Cat(group_.Mention(gone), " exited, or destroyed the group, without taking part"));
 }
 
+void Monitor::RequireAllPresent(const Activity& activity) {
+  ThrowIfFailed();
+  for (GroupRank peer = 0; peer < group_.size(); ++peer) {
+    if (LeftCleanly(peer)) FailWithout(activity, {peer});
+  }
+}
+
 bool Monitor::WatchPeers(const Activity& activity, Awaited awaited,
                          const std::function<bool()>& ready) {
   std::vector<GroupRank> gone = Missing(activity.channel, awaited);
@@ -167,13 +174,14 @@ std::string Monitor::ExplainTimeout(const Activity& activity, Awaited awaited) {
   }
   // The rank that this one waits for may itself be waiting, so ask who holds them up.
   const std::vector<GroupRank> silent = session_->AskEveryone(activity.channel);
-  if (!awaited.gathering && !silent.empty()) {
-    return Cat(group_.Mention(silent), " stopped answering in the middle of the call");
+  if (!silent.empty()) {
+    return Cat(group_.Mention(silent), awaited.gathering
+                                           ? " never arrived"
+                                           : " stopped answering in the middle of the call");
   }
   std::vector<GroupRank> absent;
   for (GroupRank peer = 0; peer < group_.size(); ++peer) {
-    if (peer != group_.rank && (std::ranges::count(silent, peer) != 0 ||
-                                session_->Entered(peer, activity.channel) < activity.sequence)) {
+    if (peer != group_.rank && session_->Entered(peer, activity.channel) < activity.sequence) {
       absent.push_back(peer);
     }
   }
@@ -202,7 +210,8 @@ void Monitor::WaitLong(SharedCondition& wakeup, const Activity& activity, Awaite
   }
   while (!wakeup.WaitUnless(ready)) {
     if (ready()) return;
-    if (failed() || has_left_) {
+    // Not has_left_, which is set before peers can know that this wait may end.
+    if (failed() || LeftCleanly(group_.rank)) {
       // What a peer did before it failed the group still counts.
       if (ready()) return;
       throw CommError(Failure());

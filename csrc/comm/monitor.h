@@ -65,6 +65,9 @@ class Monitor {
   void Abort(const Activity& activity, const std::string& cause);
   [[noreturn]] void Fail(const Activity& activity, const std::string& cause);
 
+  // For a group on one host. Throws CommError if it has failed, or if a rank has left it.
+  void RequireAllPresent(const Activity& activity);
+
   // Makes waits give up the core, for when a peer or a network thread may need it to make progress.
   void YieldInsteadOfSpinning() { spins_ = 0; }
 

@@ -23,6 +23,10 @@ inline constexpr size_t kCachedRoundBytes = 64 * kKiB;
 // everything. Beyond it, reduce-scatter and all-gather read less. Two ranks always take one pass.
 inline constexpr size_t kOnePassAllReduceBytes = 128 * kKiB;
 
+// From this size of its inputs, a call in a graph has peers read them where they lie. That saves a
+// copy, and costs a second round.
+inline constexpr size_t kMinLentBytes = 64 * kKiB;
+
 // How many plans of host calls a thread keeps.
 inline constexpr size_t kRecentPlans = 64;
 

@@ -159,10 +159,10 @@ void BindTuning(py::module_& module) {
 void BindRuntime(py::module_& module) {
   module.def("install_xla_stand_in", InstallXlaStandIn);
   module.def("remove_xla_stand_in", RemoveXlaStandIn);
-  module.def("prepare_plugin",
-             [](const std::string& path, int rank, int world_size, bool is_portable, int devices) {
-               pjrt::PreparePlugin(path, {GlobalRank{rank}, world_size, is_portable, devices});
-             });
+  module.def("prepare_plugin", [](const std::string& path, int rank, int world_size,
+                                  bool is_portable, int devices, bool shares_memory) {
+    pjrt::PreparePlugin(path, {GlobalRank{rank}, world_size, is_portable, devices, shares_memory});
+  });
   module.def("set_shard_source", spmd::Lineage::SetShardSource);
   module.def("plugin_is_running", pjrt::PluginIsRunning);
   module.def("set_connector", [](const std::function<std::string(std::vector<int>)>& connect) {

@@ -1,6 +1,7 @@
 #include "comm/algorithms/channel.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "comm/algorithms/disagreement.h"
 #include "core/limits.h"
@@ -27,6 +28,9 @@ void PrefetchIfScattered(const Cursor& result, const std::byte* lane, size_t byt
   }
 }
 
+// __builtin_prefetch would prefetch for reading, unless all code were built for this instruction.
+void PrefetchForWriting(const std::byte* address) { asm("prefetchw %0" : : "m"(*address)); }
+
 }  // namespace
 
 Channel::Channel(const GroupInfo& group, const Segment& segment, Monitor& monitor, ChannelId id)
@@ -35,13 +39,20 @@ Channel::Channel(const GroupInfo& group, const Segment& segment, Monitor& monito
       monitor_(monitor),
       id_(id),
       ranks_(static_cast<int>(segment.ranks())),
-      rank_(static_cast<int>(segment.IndexOf(group.rank))) {
+      rank_(static_cast<int>(segment.IndexOf(group.rank))),
+      slots_(ranks_) {
+  // Only XLA's buffers come from the heap.
+  if (id == ChannelId::kGraph && ranks_ > 1) borrower_.emplace(ranks_, rank_);
   if (group.SpansHosts()) UseLargeRounds();
 }
 
 void Channel::Run(const Plan& plan, Buffers buffers, const Activity& activity) {
   const Plan* unchecked = &plan;
   for (const Pass& pass : plan.passes) {
+    if (pass.loan && borrower_ &&
+        TryLoan(pass, *pass.loan, buffers, activity, std::exchange(unchecked, nullptr))) {
+      continue;
+    }
     RunRounds(pass, buffers, activity, IsTooLargeToCache(pass), std::exchange(unchecked, nullptr));
   }
   if (plan.call.kind == Kind::kAllToAllRagged) {
@@ -62,7 +73,7 @@ void Channel::RunPass(const Pass& pass, Buffers buffers, const Activity& activit
 
 void Channel::BeginRound() {
   if (round_ == 0) segment_.ReserveSlots(id_);
-  ++round_;
+  segment_.FindSlots(id_, ++round_, slots_);
 }
 
 void Channel::RunRounds(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming,
@@ -78,22 +89,10 @@ void Channel::RunRounds(const Pass& pass, Buffers buffers, const Activity& activ
   for (uint64_t done = 0; done < rounds; ++done) {
     BeginRound();
     FillSlot(pass, lanes);
-    SlotHeader& mine = header(rank_);
-    mine.rounds = rounds;
-    if (plan != nullptr) {
-      mine.signature = plan->summary.signature + activity.sequence;
-      mine.balance = plan->balance;
-    }
-    PostAndWait(activity);
-    if (done == 0) {
-      if (plan != nullptr && !AllAgree()) {
-        FailWithMismatch(group_, monitor_, *plan, activity, [&](const Pass& gather, Buffers texts) {
-          RunRounds(gather, texts, activity, /*streaming=*/false, nullptr);
-        });
-      }
-      for (int rank = 0; rank < ranks_; ++rank) {
-        rounds = std::max(rounds, header(rank).rounds);
-      }
+    header(rank_).rounds = rounds;
+    PostAndWait(activity, std::exchange(plan, nullptr));
+    for (int rank = 0; done == 0 && rank < ranks_; ++rank) {
+      rounds = std::max(rounds, header(rank).rounds);
     }
     if (pass.reduces) {
       ReduceIn(pass, lanes, streaming);
@@ -104,10 +103,71 @@ void Channel::RunRounds(const Pass& pass, Buffers buffers, const Activity& activ
   if (streaming) StreamingFence();
 }
 
+bool Channel::TryLoan(const Pass& pass, const Loan& loan, Buffers buffers, const Activity& activity,
+                      const Plan* plan) {
+  while (borrower_) {
+    BeginRound();
+    borrower_->Offer(loan, buffers, slots_[rank_]);
+    PostAndWait(activity, std::exchange(plan, nullptr));
+    const Borrower::Verdict verdict = borrower_->Judge(slots_);
+    if (verdict == Borrower::Verdict::kDeclined) return false;
+    if (verdict == Borrower::Verdict::kUnmapped) {
+      if (!AllSucceeded(borrower_->MapHeaps(slots_), activity)) borrower_.reset();
+      continue;
+    }
+    ReadLoan(pass, loan, buffers, *borrower_);
+    // A lender that has stopped waiting may have reused its buffers while they were read.
+    monitor_.RequireAllPresent(activity);
+    BeginRound();
+    PostAndWait(activity);
+    return true;
+  }
+  return false;
+}
+
+bool Channel::AllSucceeded(bool here, const Activity& activity) {
+  BeginRound();
+  header(rank_).balance = here ? 0 : 1;
+  PostAndWait(activity);
+  for (int rank = 0; rank < ranks_; ++rank) {
+    if (header(rank).balance != 0) return false;
+  }
+  return true;
+}
+
+void Channel::ReadLoan(const Pass& pass, const Loan& loan, Buffers buffers, Borrower& borrower) {
+  const bool streaming = IsTooLargeToCache(pass);
+  Rewind(receives_, pass.receives, buffers);
+  const Stream* own = pass.SendTo(rank_);
+  own_ = own != nullptr ? Cursor(*own, buffers) : Cursor();
+  sends_.resize(ranks_);
+  for (int writer = 0; writer < ranks_; ++writer) {
+    sends_[writer] = writer == rank_ ? own_ : borrower.Read(loan, slots_, writer);
+  }
+
+  if (pass.reduces) {
+    sources_.assign(ranks_, {nullptr, false});
+    while (own_.left() != 0) {
+      for (int writer = 0; writer < ranks_; ++writer) sources_[writer].data = sends_[writer].data();
+      const size_t bytes = ReduceRun(pass, own_.left(), streaming);
+      for (Cursor& source : sends_) source.Advance(bytes);
+    }
+  } else {
+    for (int step = 0; step < ranks_; ++step) {
+      const int writer = (rank_ + step) % ranks_;
+      Cursor& result = receives_[writer];
+      sends_[writer].Walk(result.left(), [&](std::byte* from, size_t size) {
+        result.Write(from, size, streaming);
+      });
+    }
+  }
+  if (streaming) StreamingFence();
+}
+
 void Channel::FillSlot(const Pass& pass, const Lanes& lanes) {
   const auto fill = [&](Cursor& cursor, int reader) {
     const size_t bytes = std::min(lanes.chunk(), cursor.left());
-    cursor.Read(segment_.slot(id_, rank_, round_) + lanes.Offset(rank_, reader, bytes), bytes);
+    cursor.Read(slots_[rank_] + lanes.Offset(rank_, reader, bytes), bytes);
   };
   for (int reader = 0; reader < ranks_; ++reader) {
     if (reader == rank_) continue;
@@ -119,23 +179,35 @@ void Channel::FillSlot(const Pass& pass, const Lanes& lanes) {
   }
 }
 
-void Channel::PostAndWait(const Activity& activity) {
+void Channel::PostAndWait(const Activity& activity, const Plan* plan) {
   int next = 0;
   const auto all_posted = [&] {
-    while (next < ranks_ && segment_.HasPosted(id_, next, round_)) ++next;
+    while (next < ranks_ && HasPosted(next)) ++next;
     return next == ranks_;
   };
   SharedCondition& wakeup = segment_.control().round_complete[Index(id_)];
 
-  header(rank_).round = round_;
+  SlotHeader& mine = header(rank_);
+  if (plan != nullptr) {
+    mine.signature = plan->summary.signature + activity.sequence;
+    mine.balance = plan->balance;
+  }
+  mine.round = round_;
   // Only the last to post wakes the others.
   if (wakeup.HasWaiters() && all_posted()) wakeup.NotifyAll();
   monitor_.Wait(wakeup, activity, {.round = round_}, all_posted);
+  // All have read the last round, so the next header can be taken from their caches meanwhile.
+  PrefetchForWriting(segment_.slot(id_, rank_, round_ + 1));
+
+  if (plan == nullptr || AllAgree()) return;
+  FailWithMismatch(group_, monitor_, *plan, activity, [&](const Pass& gather, Buffers texts) {
+    RunRounds(gather, texts, activity, /*streaming=*/false, nullptr);
+  });
 }
 
 bool Channel::HavePosted(int first) const {
   for (int rank = first; rank < ranks_; ++rank) {
-    if (!segment_.HasPosted(id_, rank, round_)) return false;
+    if (!HasPosted(rank)) return false;
   }
   return true;
 }
@@ -144,8 +216,7 @@ void Channel::PostToLeader(const Activity& activity) {
   header(rank_).round = round_;
   if (HavePosted(1)) segment_.state(group_.leader()).wakeup.NotifyAll();
   monitor_.Wait(segment_.control().round_complete[Index(id_)], activity,
-                {.round = round_, .gathering = true},
-                [&] { return segment_.HasPosted(id_, 0, round_); });
+                {.round = round_, .gathering = true}, [&] { return HasPosted(0); });
 }
 
 void Channel::AwaitFollowers(const Activity& activity) {
@@ -193,23 +264,29 @@ void Channel::ReduceIn(const Pass& pass, const Lanes& lanes, bool streaming) {
     PrefetchIfScattered(result, sources_[writer].data, left);
   }
 
-  const int divisor = pass.reduction == Reduction::kAvg && !pass.is_partial ? ranks_ : 1;
-  alignas(tuning::kCacheLine) std::array<std::byte, tuning::kStreamingStageBytes> stage;
   while (left != 0) {
-    // In place, the result's cache lines were just read, so there is nothing to bypass.
-    const bool staged = streaming && !pass.is_partial && own_.data() != result.data();
-    const size_t bytes = std::min({left, own_.run(), result.run(), staged ? stage.size() : left});
-    const DType dtype = own_.dtype();
-    sources_[rank_].data = own_.data();
-    BestKernels().reduce({dtype, pass.reduction, divisor, bytes / Info(dtype).size, sources_.data(),
-                          sources_.size(),
-                          Operand{staged ? stage.data() : result.data(), pass.is_partial}});
-    if (staged) Copy(result.data(), stage.data(), bytes, true);
+    const size_t bytes = ReduceRun(pass, left, streaming);
     for (Operand& source : sources_) source.data += bytes;
-    own_.Advance(bytes);
-    result.Advance(pass.is_partial ? PartialBytes(dtype, bytes) : bytes);
     left -= bytes;
   }
+}
+
+size_t Channel::ReduceRun(const Pass& pass, size_t limit, bool streaming) {
+  Cursor& result = receives_[0];
+  const int divisor = pass.reduction == Reduction::kAvg && !pass.is_partial ? ranks_ : 1;
+  alignas(tuning::kCacheLine) std::array<std::byte, tuning::kStreamingStageBytes> stage;
+  // In place, the result's cache lines were just read, so there is nothing to bypass.
+  const bool staged = streaming && !pass.is_partial && own_.data() != result.data();
+  const size_t bytes = std::min({limit, own_.run(), result.run(), staged ? stage.size() : limit});
+  const DType dtype = own_.dtype();
+  sources_[rank_].data = own_.data();
+  BestKernels().reduce({dtype, pass.reduction, divisor, bytes / Info(dtype).size, sources_.data(),
+                        sources_.size(),
+                        Operand{staged ? stage.data() : result.data(), pass.is_partial}});
+  if (staged) Copy(result.data(), stage.data(), bytes, true);
+  own_.Advance(bytes);
+  result.Advance(pass.is_partial ? PartialBytes(dtype, bytes) : bytes);
+  return bytes;
 }
 
 }  // namespace xla_coll::comm

@@ -2,10 +2,14 @@
 // the next chunk of what it sends into its own slot and posts it, waits until all have, and reads
 // what it needs from theirs. The first round carries each rank's signature and the call's number,
 // so a mismatch shows before anything is written.
+//
+// A large pass of a graph takes two rounds if it can: in the first, ranks offer their inputs where
+// they lie (see Borrower), and in the second they say that they have read them.
 #pragma once
 
 #include <vector>
 
+#include "comm/algorithms/borrower.h"
 #include "comm/algorithms/lanes.h"
 #include "comm/algorithms/plan.h"
 #include "comm/monitor.h"
@@ -33,24 +37,31 @@ class Channel {
   void PostToLeader(const Activity& activity);
   void AwaitFollowers(const Activity& activity);
   void PostToFollowers();
-  SlotHeader& header(size_t rank) const { return segment_.header(id_, rank, round_); }
-  std::byte* payload(size_t rank) const {
-    return segment_.slot(id_, rank, round_) + Segment::kPayloadOffset;
-  }
+  SlotHeader& header(size_t rank) const { return *reinterpret_cast<SlotHeader*>(slots_[rank]); }
+  std::byte* payload(size_t rank) const { return slots_[rank] + Segment::kPayloadOffset; }
 
  private:
   // With a plan, checks it against those of the other ranks.
   void RunRounds(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming,
                  const Plan* plan);
+  // Returns false, on all ranks and with nothing written, unless all can lend their inputs.
+  bool TryLoan(const Pass& pass, const Loan& loan, Buffers buffers, const Activity& activity,
+               const Plan* plan);
+  bool AllSucceeded(bool here, const Activity& activity);
+  void ReadLoan(const Pass& pass, const Loan& loan, Buffers buffers, Borrower& borrower);
   void FillSlot(const Pass& pass, const Lanes& lanes);
-  void PostAndWait(const Activity& activity);
+  void PostAndWait(const Activity& activity, const Plan* plan = nullptr);
+  bool HasPosted(int rank) const { return header(rank).round.load() >= round_; }
   bool HavePosted(int first) const;
   bool AllAgree() const;
   void CopyIn(const Lanes& lanes, bool streaming);
   void ReduceIn(const Pass& pass, const Lanes& lanes, bool streaming);
+  // Combines the next run of `own_` with `sources_`, and returns its size, which is at most
+  // `limit`.
+  size_t ReduceRun(const Pass& pass, size_t limit, bool streaming);
 
   std::byte* Lane(const Lanes& lanes, int writer, size_t bytes) const {
-    return segment_.slot(id_, writer, round_) + lanes.Offset(writer, rank_, bytes);
+    return slots_[writer] + lanes.Offset(writer, rank_, bytes);
   }
 
   const GroupInfo& group_;
@@ -61,9 +72,11 @@ class Channel {
   int rank_;
   size_t round_bytes_ = tuning::kCachedRoundBytes;
   uint64_t round_ = 0;
+  std::vector<std::byte*> slots_;     // of this round
+  std::optional<Borrower> borrower_;  // until some rank turns out unable to map a heap
 
   // The state of a pass, kept here so that a call allocates nothing.
-  std::vector<Cursor> sends_;
+  std::vector<Cursor> sends_;  // or, in a loan, what each writer sends here
   std::vector<Cursor> receives_;
   Cursor own_;  // what this rank sends to itself, which skips the slot
   std::vector<Operand> sources_;

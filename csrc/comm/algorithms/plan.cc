@@ -151,6 +151,17 @@ Pass FirstPass(const Call& call, GroupRank rank, const Tensors& in, const Tensor
           Tensors(counts, 3, call.size).Parts(0)};
 }
 
+// Ranks must have inputs of the same shapes, and `passes` be as for a rank that reads its inputs.
+void AddLoans(const Call& call, GroupRank rank, std::vector<Pass>& passes) {
+  Pass& first = passes.front();
+  if (TotalBytes(first.sends) < tuning::kMinLentBytes) return;
+  std::vector<size_t> sizes(call.inputs.size());
+  if (ReadsInputs(call, rank))
+    std::ranges::transform(call.inputs, sizes.begin(), &TensorSpec::bytes);
+  first.loan = {0, sizes, Only(first.sends[first.fanout == Fanout::kEach ? rank : 0])};
+  if (passes.size() == 2) passes[1].loan = {sizes.size(), sizes, passes[1].receives};
+}
+
 uint64_t Balance(const Call& call, GroupRank rank) {
   uint64_t balance = 0;
   for (GroupRank peer = 0; peer < call.size; ++peer) {
@@ -182,6 +193,8 @@ Plan MakePlan(Call call, GroupRank rank) {
     plan.passes.push_back(FirstPass(call, rank, in, out));
   }
 
+  const bool is_even = call.kind != Kind::kAllToAllUneven && call.kind != Kind::kAllToAllRagged;
+  if (is_even && !IsPointToPoint(call.kind)) AddLoans(call, rank, plan.passes);
   Pass& first = plan.passes.front();
   first.reduces = Info(call.kind).reduces;
   first.reduction = call.reduction;

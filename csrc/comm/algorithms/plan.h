@@ -19,6 +19,15 @@ enum class Fanout : uint8_t {
   kEach,  // a stream for each rank
 };
 
+// What a pass needs in order to read its writers' buffers where they lie.
+struct Loan {
+  // The buffers that a writer's streams are in. Their sizes are 0 if this rank sends nothing.
+  size_t first_buffer = 0;
+  std::vector<size_t> sizes;
+  // What each writer sends to this rank, in its own buffers; or one stream, if that is all alike.
+  std::vector<Stream> streams;
+};
+
 // One exchange among all ranks of a group.
 struct Pass {
   Fanout fanout = Fanout::kAll;
@@ -31,6 +40,8 @@ struct Pass {
   // Whether the result is still to be combined with others. It is then one run of bytes, in which
   // half types are float32, and an average is not yet divided.
   bool is_partial = false;
+  // On all ranks or on none.
+  std::optional<Loan> loan;
 
   // What goes to `reader`, if anything does.
   const Stream* SendTo(GroupRank reader) const {

@@ -109,7 +109,8 @@ std::shared_ptr<Network> NewNetwork(const GroupInfo& group, const MakeWire& make
 
 std::shared_ptr<SharedMemory> HandOutMemory(const GroupInfo& group, const Descriptor& listener,
                                             RollCall& roll_call) {
-  auto memory = std::make_shared<SharedMemory>(SharedMemory::Create(Segment::Bytes(group)));
+  auto memory =
+      std::make_shared<SharedMemory>(SharedMemory::Create("xla_coll", Segment::Bytes(group)));
   for (size_t waiting = group.RanksLedBy(group.rank).size() - 1; waiting != 0;) {
     roll_call.AwaitReadable(listener);
     if (const Descriptor follower = Accept(listener)) {

@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <array>
-#include <chrono>
 #include <filesystem>
 #include <fstream>
 #include <iomanip>
@@ -44,11 +43,6 @@ Recorder& Recorder::Get() {
   return *recorder;
 }
 
-// Wall time, so that the records of several hosts line up.
-int64_t Recorder::NowNs() {
-  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
-}
-
 void Recorder::Configure(GlobalRank rank, int world_size, std::string directory) {
   const std::lock_guard lock(mutex_);
   rank_ = rank;
@@ -59,26 +53,38 @@ void Recorder::Configure(GlobalRank rank, int world_size, std::string directory)
 uint64_t Recorder::Begin(const std::shared_ptr<const GroupInfo>& group, ChannelId channel,
                          uint64_t sequence, const Summary& summary) {
   PassFaultPoint(summary.kind);
-  const int64_t now = NowNs();
   const std::lock_guard lock(mutex_);
-  records_[count_ % kCapacity] = {group, sequence, now, 0, summary, channel, State::kStarted};
+  Record& record = records_[count_ % kCapacity];
+  record = {record.group == group ? std::move(record.group) : std::shared_ptr(group),
+            sequence,
+            Ticks(),
+            0,
+            summary,
+            channel,
+            State::kStarted};
   return count_++;
 }
 
 void Recorder::End(uint64_t number, bool succeeded) {
-  const int64_t now = NowNs();
   const std::lock_guard lock(mutex_);
   Record& record = records_[number % kCapacity];
   if (count_ - number > kCapacity || record.state != State::kStarted) return;
-  record.end_ns = now;
+  record.end_ns = Ticks();
   record.state = succeeded ? State::kCompleted : State::kFailed;
 }
 
 std::vector<Recorder::Record> Recorder::Records() {
   const std::lock_guard lock(mutex_);
+  return InWallTime();
+}
+
+std::vector<Recorder::Record> Recorder::InWallTime() const {
+  const Moment now;
   std::vector<Record> records;
   for (uint64_t number = count_ - std::min(count_, kCapacity); number < count_; ++number) {
-    records.push_back(records_[number % kCapacity]);
+    Record& record = records.emplace_back(records_[number % kCapacity]);
+    record.start_ns = now.NsSinceEpoch(record.start_ns, origin_);
+    if (record.state != State::kStarted) record.end_ns = now.NsSinceEpoch(record.end_ns, origin_);
   }
   return records;
 }
@@ -89,8 +95,7 @@ std::string Recorder::ToJson(const std::string& reason) const {
   std::map<uint64_t, std::string> groups;
   std::vector<std::string> lines;
   const uint64_t dropped = count_ - std::min(count_, kCapacity);
-  for (uint64_t number = dropped; number < count_; ++number) {
-    const Record& record = records_[number % kCapacity];
+  for (const Record& record : InWallTime()) {
     const GroupInfo& group = *record.group;
     const Summary& summary = record.summary;
     if (!groups.contains(group.id)) {
@@ -109,9 +114,9 @@ std::string Recorder::ToJson(const std::string& reason) const {
   group_entries.reserve(groups.size());
   for (const auto& [id, entry] : groups) group_entries.push_back(entry);
   return Cat(R"({"format": "xla_coll.trace", "version": )", kFormatVersion, R"(, "rank": )", rank_,
-             R"(, "world_size": )", world_size_, R"(, "time_ns": )", NowNs(), R"(, "dropped": )",
-             dropped, R"(, "reason": )", Quoted(reason), R"(, "groups": {)", Join(group_entries),
-             R"(}, "records": [)", "\n", Join(lines, ",\n"), "\n]}\n");
+             R"(, "world_size": )", world_size_, R"(, "time_ns": )", Moment().since_epoch.count(),
+             R"(, "dropped": )", dropped, R"(, "reason": )", Quoted(reason), R"(, "groups": {)",
+             Join(group_entries), R"(}, "records": [)", "\n", Join(lines, ",\n"), "\n]}\n");
 }
 
 std::string Recorder::Dump(const std::string& reason, std::string directory) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "comm/diagnostics/summary.h"
+#include "comm/diagnostics/ticks.h"
 #include "comm/group_info.h"
 
 namespace xla_coll::comm {
@@ -21,7 +22,8 @@ class Recorder {
   struct Record {
     std::shared_ptr<const GroupInfo> group;
     uint64_t sequence = 0;
-    int64_t start_ns = 0;  // since the Unix epoch
+    // Since the Unix epoch, so that the records of several hosts line up.
+    int64_t start_ns = 0;
     int64_t end_ns = 0;
     Summary summary;
     ChannelId channel = ChannelId::kHost;
@@ -30,7 +32,6 @@ class Recorder {
 
   // A forked child has a new one.
   static Recorder& Get();
-  static int64_t NowNs();
 
   // Says whose record this is, and where a failure puts it.
   void Configure(GlobalRank rank, int world_size, std::string directory);
@@ -48,10 +49,13 @@ class Recorder {
   std::vector<Record> Records();
 
  private:
+  // These need the lock.
+  std::vector<Record> InWallTime() const;
   std::string ToJson(const std::string& reason) const;
 
+  const Moment origin_;
   std::mutex mutex_;
-  std::vector<Record> records_ = std::vector<Record>(kCapacity);
+  std::vector<Record> records_ = std::vector<Record>(kCapacity);  // with their times in ticks
   uint64_t count_ = 0;
   GlobalRank rank_{};
   int world_size_ = 1;

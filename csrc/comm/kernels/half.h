@@ -29,17 +29,19 @@ struct BFloat16 {
     high = _mm256_permute2f128_ps(low, high, 0x31);
     low = first;
   }
-  static void Widen(__m256i halves, __m256& low, __m256& high) {
+  static void Load(const uint16_t* from, __m256& low, __m256& high) {
+    const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(from));
     low = _mm256_castsi256_ps(_mm256_unpacklo_epi16(_mm256_setzero_si256(), halves));
     high = _mm256_castsi256_ps(_mm256_unpackhi_epi16(_mm256_setzero_si256(), halves));
   }
-  static __m256i Narrow(__m256 low, __m256 high) {
+  static void Store(uint16_t* to, __m256 low, __m256 high) {
     const auto round = [](__m256 values) {
       using Words = uint32_t __attribute__((vector_size(32)));
       const auto bits = __builtin_bit_cast(Words, values);
       return __builtin_bit_cast(__m256i, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
     };
-    return _mm256_packus_epi32(round(low), round(high));
+    _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(to),
+                        _mm256_packus_epi32(round(low), round(high)));
   }
 #endif
 };
@@ -49,13 +51,16 @@ struct Float16 {
   static void Reorder(__m256& /*low*/, __m256& /*high*/) {}
   static float Widen(uint16_t half) { return _cvtsh_ss(half); }
   static uint16_t Narrow(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
-  static void Widen(__m256i halves, __m256& low, __m256& high) {
-    low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-    high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+  // Each half goes to and from memory by itself, which spares the shuffles between lanes.
+  static void Load(const uint16_t* from, __m256& low, __m256& high) {
+    const auto* halves = reinterpret_cast<const __m128i_u*>(from);
+    low = _mm256_cvtph_ps(_mm_loadu_si128(halves));
+    high = _mm256_cvtph_ps(_mm_loadu_si128(halves + 1));
   }
-  static __m256i Narrow(__m256 low, __m256 high) {
-    return _mm256_set_m128i(_mm256_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT),
-                            _mm256_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT));
+  static void Store(uint16_t* to, __m256 low, __m256 high) {
+    auto* halves = reinterpret_cast<__m128i_u*>(to);
+    _mm_storeu_si128(halves, _mm256_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128(halves + 1, _mm256_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT));
   }
 #else
   static float Widen(uint16_t half) {

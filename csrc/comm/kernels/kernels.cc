@@ -99,8 +99,7 @@ size_t ReduceHalfVectors([[maybe_unused]] const ReduceArgs args, [[maybe_unused]
         high = _mm256_loadu_ps(At<float>(source, index + 8));
         return Half::Reorder(low, high);
       }
-      const auto* from = reinterpret_cast<const __m256i_u*>(At<uint16_t>(source, index));
-      Half::Widen(_mm256_loadu_si256(from), low, high);
+      Half::Load(At<uint16_t>(source, index), low, high);
     };
     const Operand result = args.result;
     const size_t count = args.count / 16 * 16;
@@ -124,8 +123,7 @@ size_t ReduceHalfVectors([[maybe_unused]] const ReduceArgs args, [[maybe_unused]
         _mm256_storeu_ps(At<float>(result, i), low);
         _mm256_storeu_ps(At<float>(result, i + 8), high);
       } else {
-        _mm256_storeu_si256(reinterpret_cast<__m256i_u*>(At<uint16_t>(result, i)),
-                            Half::Narrow(low, high));
+        Half::Store(At<uint16_t>(result, i), low, high);
       }
     }
     return count;

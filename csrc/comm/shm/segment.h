@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <memory>
+#include <span>
 
 #include "comm/group_info.h"
 #include "comm/shm/shared_condition.h"
@@ -86,15 +87,17 @@ class Segment {
   // The slots also rotate among the ranks, so that each writes cache lines that it
   // has just read. Between cores that share no cache, that doubles the bandwidth.
   std::byte* slot(ChannelId channel, size_t index, uint64_t round) const {
-    const size_t place = (index + round / 2) % ranks();
-    return memory_->data() + layout_.slots +
-           ((Index(channel) * ranks() + place) * 2 + round % 2) * layout_.slot_bytes;
+    return SlotAt(channel, (index + round / 2) % ranks(), round);
   }
-  SlotHeader& header(ChannelId channel, size_t index, uint64_t round) const {
-    return *reinterpret_cast<SlotHeader*>(slot(channel, index, round));
+  // The same for all ranks of this host.
+  void FindSlots(ChannelId channel, uint64_t round, std::span<std::byte*> slots) const {
+    for (size_t place = round / 2 % ranks(); std::byte*& slot : slots) {
+      slot = SlotAt(channel, place, round);
+      if (++place == ranks()) place = 0;
+    }
   }
   bool HasPosted(ChannelId channel, size_t index, uint64_t round) const {
-    return header(channel, index, round).round.load() >= round;
+    return reinterpret_cast<SlotHeader*>(slot(channel, index, round))->round.load() >= round;
   }
 
   // Slots and ring data take memory only from their first use.
@@ -106,6 +109,11 @@ class Segment {
     size_t local_ranks, slot_bytes;
     size_t states, pipe_states, slots, ring_data, total;
   };
+
+  std::byte* SlotAt(ChannelId channel, size_t place, uint64_t round) const {
+    return memory_->data() + layout_.slots +
+           ((Index(channel) * ranks() + place) * 2 + round % 2) * layout_.slot_bytes;
+  }
 
   std::shared_ptr<SharedMemory> memory_;
   Layout layout_;

@@ -35,8 +35,8 @@ Mapping::Mapping(int fd, size_t offset, size_t bytes, bool populate)
 
 Mapping::~Mapping() { munmap(data_, size_); }
 
-Descriptor SharedMemory::Create(size_t bytes) {
-  Descriptor file(CheckSystem(memfd_create("xla_coll", MFD_CLOEXEC), "memfd_create"));
+Descriptor SharedMemory::Create(const char* label, size_t bytes) {
+  Descriptor file(CheckSystem(memfd_create(label, MFD_CLOEXEC), "memfd_create"));
   CheckSystem(fchmod(file.get(), S_IRUSR | S_IWUSR), "fchmod");
   if (ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) OutOfMemory(bytes);
   return file;

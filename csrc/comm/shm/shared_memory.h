@@ -27,8 +27,8 @@ class Mapping {
 
 class SharedMemory {
  public:
-  // A new file of zeros, with no memory behind it yet.
-  static Descriptor Create(size_t bytes);
+  // A new file of zeros, with no memory behind it yet. The label shows in /proc.
+  static Descriptor Create(const char* label, size_t bytes);
 
   // Maps the file, as long as it is now.
   explicit SharedMemory(Descriptor file);

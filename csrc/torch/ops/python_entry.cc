@@ -16,7 +16,7 @@ namespace py = pybind11;
 bool ReadTensors(PyObject* list, Tensors& tensors) {
   if (!PyList_CheckExact(list) && !PyTuple_CheckExact(list)) return false;
   for (PyObject* item : std::span(PySequence_Fast_ITEMS(list), PySequence_Fast_GET_SIZE(list))) {
-    if (!THPVariable_CheckExact(item)) return false;
+    if (!THPVariable_CheckExact(item) || !THPVariable_Unpack(item).is_cpu()) return false;
     tensors.push_back(THPVariable_Unpack(item));
   }
   return true;

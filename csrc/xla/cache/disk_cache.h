@@ -19,6 +19,8 @@ class DiskCache {
   // The one that XLA_COLL_CACHE_DIR or torch_xla's variables ask for, if any.
   static std::optional<DiskCache> FromEnvironment();
 
+  bool is_read_only() const { return is_read_only_; }
+
   std::optional<std::string> Load(std::string_view key) const;
   // Does nothing if the directory cannot be written, since the caller has its result anyway.
   void Store(std::string_view key, std::string_view value) const;

@@ -1,83 +1,98 @@
 #include "xla/memory/buffer_pool.h"
 
 #include <malloc.h>
-#include <sys/mman.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstdint>
 #include <cstdlib>
+#include <utility>
 
+#include "comm/shm/heap.h"
 #include "xla/memory/rebind.h"
 
 namespace xla_coll::pjrt {
 namespace {
 
-constexpr size_t kPage = BufferPool::kAlignment;
-constexpr size_t kHugePage = size_t{2} << 20;
+using comm::Heap;
+
+constexpr size_t kSlabBytes = Heap::kHugePage;
 // Live and spare buffers together stay within the most that was ever live, plus this much.
 constexpr size_t kSlackBytes = size_t{64} << 20;
 
-// Straight from the kernel. In malloc's heap, large blocks whose sizes keep changing leave holes
-// that small, long-lived objects pin down, and the process grows with every step.
-void* Map(size_t bytes) {
-  const size_t padding = bytes < kHugePage ? 0 : kHugePage;
-  const size_t length = (bytes + kPage - 1) / kPage * kPage;
-  void* mapped =
-      mmap(nullptr, length + padding, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return nullptr;
-  if (padding == 0) return mapped;
-
-  const size_t head = -reinterpret_cast<uintptr_t>(mapped) % kHugePage;
-  std::byte* block = static_cast<std::byte*>(mapped) + head;
-  if (head != 0) munmap(mapped, head);
-  munmap(block + length, padding - head);
-  madvise(block, length, MADV_HUGEPAGE);
-  return block;
-}
-
-BufferPool& Pool() {
-  static auto* pool = new BufferPool;  // never freed: XLA's threads may outlive static objects
-  return *pool;
-}
-
 int PooledMemalign(void** block, size_t alignment, size_t bytes) {
-  if (bytes < BufferPool::kMinBytes || alignment > BufferPool::kAlignment) {
+  if (bytes < BufferPool::kMinBytes || alignment > BufferPool::kMinBytes) {
     return posix_memalign(block, alignment, bytes);
   }
-  *block = Pool().Allocate(bytes);
+  *block = BufferPool::Get().Allocate(bytes);
   return *block != nullptr ? 0 : ENOMEM;
 }
 
 void PooledFree(void* block) {
   if (block == nullptr) return;
-  const bool may_be_pooled = reinterpret_cast<uintptr_t>(block) % BufferPool::kAlignment == 0;
-  if (!may_be_pooled || !Pool().Release(block)) std::free(block);
+  const bool may_be_pooled = reinterpret_cast<uintptr_t>(block) % BufferPool::kMinBytes == 0;
+  if (!may_be_pooled || !BufferPool::Get().Release(block)) std::free(block);
 }
 
 }  // namespace
 
+BufferPool& BufferPool::Get() {
+  static auto* pool = [] {
+    Heap::Get();  // first, so that a fork takes its lock after ours
+    const auto unlock = [] { Get().mutex_.unlock(); };
+    pthread_atfork([] { Get().mutex_.lock(); }, unlock, unlock);
+    return new BufferPool;  // never freed: XLA's threads may outlive static objects
+  }();
+  return *pool;
+}
+
 BufferPool::~BufferPool() {
-  for (const Block& block : spare_) munmap(block.address, block.bytes);
+  for (const Block& block : spare_) Heap::Get().Unmap(block.data(), block.size());
+  for (std::byte* slab : slabs_) Heap::Get().Unmap(slab, kSlabBytes);
 }
 
 void* BufferPool::Allocate(size_t bytes) {
+  const bool is_small = bytes <= kMaxSmallBytes;
+  if (is_small) bytes = std::bit_ceil(std::max(bytes, kMinBytes));
   const std::lock_guard lock(mutex_);
-  void* address = nullptr;
-  if (const auto spare = std::ranges::find(spare_, bytes, &Block::bytes); spare != spare_.end()) {
-    address = spare->address;
+  std::byte* address = is_small ? TakeSmall(bytes) : TakeLarge(bytes);
+  if (address != nullptr) live_[address] = bytes;
+  return address;
+}
+
+std::byte* BufferPool::TakeSmall(size_t bytes) {
+  if (std::vector<std::byte*>& spare = small_[std::countr_zero(bytes)]; !spare.empty()) {
+    std::byte* address = spare.back();
+    spare.pop_back();
+    return address;
+  }
+  if (uncut_.size() < bytes) {
+    std::byte* slab = Heap::Get().Map(kSlabBytes);
+    if (slab == nullptr) return nullptr;
+    uncut_ = {slabs_.emplace_back(slab), kSlabBytes};
+  }
+  return std::exchange(uncut_, uncut_.subspan(bytes)).data();
+}
+
+// Not from malloc. In its heap, large blocks whose sizes keep changing leave holes that small,
+// long-lived objects pin down, and the process grows with every step.
+std::byte* BufferPool::TakeLarge(size_t bytes) {
+  std::byte* address = nullptr;
+  const auto fits = [&](const Block& block) { return block.size() == bytes; };
+  if (const auto spare = std::ranges::find_if(spare_, fits); spare != spare_.end()) {
+    address = spare->data();
     spare_bytes_ -= bytes;
     spare_.erase(spare);
   } else {
     const size_t budget = std::max(peak_live_bytes_, live_bytes_ + bytes) + kSlackBytes;
     for (; live_bytes_ + bytes + spare_bytes_ > budget; spare_.pop_back()) {
-      munmap(spare_.back().address, spare_.back().bytes);
-      spare_bytes_ -= spare_.back().bytes;
+      Heap::Get().Unmap(spare_.back().data(), spare_.back().size());
+      spare_bytes_ -= spare_.back().size();
     }
-    address = Map(bytes);
+    address = Heap::Get().Map(bytes);
     if (address == nullptr) return nullptr;
   }
-  live_[address] = bytes;
   live_bytes_ += bytes;
   peak_live_bytes_ = std::max(peak_live_bytes_, live_bytes_);
   return address;
@@ -87,9 +102,14 @@ bool BufferPool::Release(void* block) {
   const std::lock_guard lock(mutex_);
   const auto node = live_.extract(block);
   if (node.empty()) return false;
-  live_bytes_ -= node.mapped();
-  spare_bytes_ += node.mapped();
-  spare_.push_front({block, node.mapped()});
+  const size_t bytes = node.mapped();
+  if (bytes <= kMaxSmallBytes) {
+    small_[std::countr_zero(bytes)].push_back(static_cast<std::byte*>(block));
+    return true;
+  }
+  live_bytes_ -= bytes;
+  spare_bytes_ += bytes;
+  spare_.emplace_front(static_cast<std::byte*>(block), bytes);
   return true;
 }
 

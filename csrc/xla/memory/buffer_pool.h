@@ -1,21 +1,28 @@
-// Keeps large buffers that XLA frees, and gives them back to it in the next step.
-//
-// malloc returns a large block to the kernel, so each step's results would fault in page by page,
-// which costs several times the collective that writes them.
+// Gives XLA its buffers from the heap, where the other ranks of the host can read them. It keeps
+// those that XLA frees for the next step, since faulting in fresh results costs several times the
+// collective that writes them.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <cstddef>
 #include <list>
 #include <mutex>
+#include <span>
 #include <unordered_map>
+#include <vector>
 
 namespace xla_coll::pjrt {
 
 class BufferPool {
  public:
-  static constexpr size_t kMinBytes = size_t{128} << 10;
-  static constexpr size_t kAlignment = 4096;
+  // Anything smaller is left to malloc. It is also the alignment of all blocks.
+  static constexpr size_t kMinBytes = size_t{2} << 10;
+  // Blocks up to this size are rounded up to a power of two, cut from slabs, and kept for good.
+  static constexpr size_t kMaxSmallBytes = size_t{64} << 10;
 
+  // The one behind PoolAllocationsOf.
+  static BufferPool& Get();
   ~BufferPool();
 
   // Null if there is no memory.
@@ -23,24 +30,32 @@ class BufferPool {
   // Returns false if the block is not from this pool.
   bool Release(void* block);
 
+  // Of the blocks that are not small.
   size_t spare_bytes() const { return spare_bytes_; }
 
  private:
-  struct Block {
-    void* address;
-    size_t bytes;
-  };
+  using Block = std::span<std::byte>;
+
+  // These need the lock.
+  std::byte* TakeSmall(size_t bytes);
+  std::byte* TakeLarge(size_t bytes);
 
   std::mutex mutex_;
   std::unordered_map<void*, size_t> live_;
+
+  // By the logarithm of their size.
+  std::array<std::vector<std::byte*>, std::bit_width(kMaxSmallBytes)> small_;
+  std::vector<std::byte*> slabs_;
+  Block uncut_;  // of the last slab
+
   std::list<Block> spare_;  // the most recently used first
   size_t live_bytes_ = 0;
   size_t peak_live_bytes_ = 0;
   size_t spare_bytes_ = 0;
 };
 
-// Routes the large aligned allocations of one loaded library through a pool. No other code of the
-// process is affected.
+// Routes the aligned allocations of one loaded library through a pool. No other code of the process
+// is affected.
 void PoolAllocationsOf(void* library);
 
 // Returns the free pages of malloc's heap to the kernel. Call it for each new graph: the host

@@ -34,8 +34,11 @@ std::optional<int32_t> CallLog::Take(int32_t position, uint64_t key) {
   const auto found = std::ranges::find(entries_.begin() + offset, entries_.end(), key, &Entry::key);
   if (found == entries_.end()) return std::nullopt;
 
-  const std::vector<Entry> skipped(entries_.begin(), found);
-  entries_.erase(entries_.begin(), found + 1);
+  std::vector<Entry> skipped;
+  for (auto count = found - entries_.begin(); count > 0; --count, entries_.pop_front()) {
+    skipped.push_back(std::move(entries_.front()));
+  }
+  entries_.pop_front();
   const int32_t next = Wrapped(removed_ += skipped.size() + 1);
   lock.unlock();
   ++taken_;

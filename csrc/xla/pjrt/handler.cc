@@ -1,7 +1,9 @@
 #include "xla/pjrt/handler.h"
 
+#include <algorithm>
 #include <cstring>
 #include <mutex>
+#include <span>
 #include <unordered_map>
 
 #include "comm/process/unread_failures.h"
@@ -22,19 +24,36 @@ T Read(const ffi::Dictionary& attributes, std::string_view name) {
   return *value;
 }
 
-std::shared_ptr<comm::Communicator> Find(std::string_view group) {
-  auto communicator = comm::Registry::Get().Find(group);
-  if (!communicator) throw CommError(Cat("a graph uses group '", group, "', which was destroyed"));
-  return communicator;
+[[noreturn]] void RefuseOtherGroup(const comm::Communicator& communicator) {
+  throw CommError(Cat("a graph was compiled for another rank or size of group '",
+                      communicator.group().name, "'"));
 }
 
 // What the attributes of a custom call say, as rewrite.h describes them, for one rank.
 struct Site {
-  std::string group;
+  // A group that is made again under its name is another, and may give this process another rank.
+  std::weak_ptr<comm::Communicator> communicator;
   int64_t logged;
-  GroupRank rank;
+  bool writes;
   std::shared_ptr<const comm::Plan> plan;
 };
+
+std::shared_ptr<const Site> ReadSite(const XLA_FFI_CallFrame& frame) {
+  const ffi::Dictionary attributes(&frame.attrs);
+  const auto group = Read<std::string_view>(attributes, "group");
+  const auto communicator = comm::Registry::Get().Find(group);
+  if (!communicator) throw CommError(Cat("a graph uses group '", group, "', which was destroyed"));
+  const GroupRank rank = communicator->group().rank;
+  Call call = ParseCall(Read<std::string_view>(attributes, "call"));
+  if (call.size != communicator->group().size()) RefuseOtherGroup(*communicator);
+  const bool writes = call.kind != Kind::kSend && WritesResults(call, rank);
+  const auto origin = Read<std::string_view>(attributes, "origin");
+  auto plan = std::make_shared<const comm::Plan>(
+      origin.empty() ? comm::MakePlan(std::move(call), rank)
+                     : comm::MakePlan(std::move(call), rank, ParseCall(origin)));
+  return std::make_shared<const Site>(
+      Site{communicator, Read<int64_t>(attributes, "logged"), writes, std::move(plan)});
+}
 
 // Each custom call has its own copy of the attributes, which has left the processor's cache by the
 // time it runs again. So only the key is read then. XLA does not say when a graph is dropped, so a
@@ -42,27 +61,20 @@ struct Site {
 class SiteCache {
  public:
   std::pair<std::shared_ptr<const Site>, std::shared_ptr<comm::Communicator>> Get(
-      const ffi::Dictionary& attributes) {
-    const auto key = Read<int64_t>(attributes, "key");
+      const XLA_FFI_CallFrame& frame) {
+    constexpr size_t kKeyIndex = 2;  // XLA sorts the attributes by name
+    const auto* scalar = static_cast<const XLA_FFI_Scalar*>(frame.attrs.attrs[kKeyIndex]);
+    const int64_t key = *static_cast<const int64_t*>(scalar->value);
     const std::lock_guard lock(mutex_);
     if (const auto found = sites_.find(key); found != sites_.end()) {
-      auto communicator = Find(found->second->group);
-      // A group that is made again under its name may give this process another rank.
-      if (communicator->group().rank == found->second->rank) {
+      auto communicator = found->second->communicator.lock();
+      if (communicator && !communicator->has_left())
         return {found->second, std::move(communicator)};
-      }
     }
     if (sites_.size() == kCapacity) sites_.clear();
-    std::string group(Read<std::string_view>(attributes, "group"));
-    auto communicator = Find(group);
-    const GroupRank rank = communicator->group().rank;
-    Call call = ParseCall(Read<std::string_view>(attributes, "call"));
-    const auto origin = Read<std::string_view>(attributes, "origin");
-    auto plan = std::make_shared<const comm::Plan>(
-        origin.empty() ? comm::MakePlan(std::move(call), rank)
-                       : comm::MakePlan(std::move(call), rank, ParseCall(origin)));
-    Site site{std::move(group), Read<int64_t>(attributes, "logged"), rank, std::move(plan)};
-    return {sites_[key] = std::make_shared<const Site>(std::move(site)), std::move(communicator)};
+    const std::shared_ptr<const Site> site = ReadSite(frame);
+    sites_[key] = site;
+    return {site, std::shared_ptr(site->communicator)};
   }
 
  private:
@@ -71,12 +83,9 @@ class SiteCache {
   std::unordered_map<int64_t, std::shared_ptr<const Site>> sites_;
 };
 
-std::byte* Address(const ffi::RemainingArgs& args, size_t index) {
-  return static_cast<std::byte*>(args.get<ffi::AnyBuffer>(index)->untyped_data());
-}
-
-std::byte* Address(const ffi::RemainingRets& rets, size_t index) {
-  return static_cast<std::byte*>((*rets.get<ffi::AnyBuffer>(index))->untyped_data());
+// All operands and results of our custom calls are buffers.
+std::byte* Address(void* buffer) {
+  return static_cast<std::byte*>(static_cast<XLA_FFI_Buffer*>(buffer)->data);
 }
 
 // Takes the call from the log, and returns the next token.
@@ -94,42 +103,44 @@ int32_t Advance(comm::Communicator& communicator, const comm::Plan& plan, int32_
 
 enum class Part : uint8_t { kWhole, kStart };
 
-template <Part kPart>
-void Run(const ffi::RemainingArgs& args, const ffi::RemainingRets& rets,
-         const ffi::Dictionary& attributes) {
+void Run(Part part, const XLA_FFI_CallFrame& frame) {
   static auto* sites = new SiteCache;  // never freed: XLA's threads may outlive static objects
-  const auto [site, communicator] = sites->Get(attributes);
-  const auto& [group, logged, rank, plan] = *site;
+  const auto [site, communicator] = sites->Get(frame);
+  const auto& plan = site->plan;
+  const std::span args(frame.args.args, frame.args.size);
+  const std::span rets(frame.rets.rets, frame.rets.size);
 
   // The rewrite may have left out the buffers that this rank does not touch.
   const size_t inputs = args.size() - 1;
-  const size_t results = rets.size() - (kPart == Part::kStart ? 2 : 1);
-  const bool writes = plan->call.kind != Kind::kSend && WritesResults(plan->call, rank);
-  if (plan->call.size != communicator->group().size() ||
-      (inputs < plan->call.inputs.size() && ReadsInputs(plan->call, rank)) ||
-      (results == 0 && writes)) {
-    throw CommError(Cat("a graph was compiled for another rank or size of group '", group, "'"));
+  const size_t results = rets.size() - (part == Part::kStart ? 2 : 1);
+  const size_t first_result = plan->call.inputs.size();
+  if ((inputs < first_result && ReadsInputs(plan->call, communicator->group().rank)) ||
+      (results == 0 && site->writes)) {
+    RefuseOtherGroup(*communicator);
   }
-  thread_local std::vector<std::byte*> buffers;
-  buffers.assign(plan->call.inputs.size(), nullptr);
-  for (size_t i = 0; i < inputs; ++i) buffers[i] = Address(args, i);
-  for (size_t i = 0; i < results; ++i) buffers.push_back(Address(rets, i));
-  for (size_t i = 0; i < results && !writes; ++i) {
-    std::memset(Address(rets, i), 0, (*rets.get<ffi::AnyBuffer>(i))->size_bytes());
+  thread_local std::vector<std::byte*> kept;
+  std::vector<std::byte*>& buffers = kept;
+  buffers.resize(first_result + results);
+  std::fill(std::ranges::transform(args.first(inputs), buffers.data(), Address).out,
+            buffers.data() + first_result, nullptr);
+  std::ranges::transform(rets.first(results), buffers.data() + first_result, Address);
+  for (size_t i = 0; i < results && !site->writes; ++i) {
+    const ffi::AnyBuffer result(static_cast<XLA_FFI_Buffer*>(rets[i]));
+    std::memset(result.untyped_data(), 0, result.size_bytes());
   }
 
   int32_t token = 0;
-  std::memcpy(&token, Address(args, inputs), sizeof(token));
-  token = Advance(*communicator, *plan, token, logged);
-  std::memcpy(Address(rets, results), &token, sizeof(token));
+  std::memcpy(&token, Address(args[inputs]), sizeof(token));
+  token = Advance(*communicator, *plan, token, site->logged);
+  std::memcpy(Address(rets[results]), &token, sizeof(token));
 
   overlap::InFlight& in_flight = overlap::InFlight::Get();
-  if (kPart == Part::kWhole && in_flight.idle()) {
+  if (part == Part::kWhole && in_flight.idle()) {
     return communicator->Run(comm::ChannelId::kGraph, plan, buffers);
   }
   const int64_t ticket = in_flight.Start(communicator, plan, buffers);
-  if (kPart == Part::kStart) {
-    std::memcpy(Address(rets, results + 1), &ticket, sizeof(ticket));
+  if (part == Part::kStart) {
+    std::memcpy(Address(rets[results + 1]), &ticket, sizeof(ticket));
   } else if (const auto failure = in_flight.Await(ticket)) {
     throw CommError(*failure);
   }
@@ -140,29 +151,26 @@ ffi::Error Report(const std::string& cause) {
   return {ffi::ErrorCode::kAborted, Cat(kFailurePrefix, cause, "\n")};
 }
 
-template <Part kPart>
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the binding decides the signature
-ffi::Error RunOrReport(ffi::RemainingArgs args, ffi::RemainingRets rets,
-                       ffi::Dictionary attributes) {
-  try {
-    Run<kPart>(args, rets, attributes);
-    return ffi::Error::Success();
-  } catch (const std::exception& error) {
-    return Report(overlap::InFlight::Get().Fail(error.what()));
+// It reads the frame itself, since XLA's binding would check and wrap each buffer. A binding still
+// answers XLA's questions about the handler.
+XLA_FFI_Error* Handle(Part part, XLA_FFI_CallFrame* frame) {
+  if (frame->extension_start != nullptr &&
+      frame->extension_start->type == XLA_FFI_Extension_Metadata) {
+    return ffi::Ffi::Bind().To(ffi::Error::Success)->Call(frame);
   }
-}
-
-template <Part kPart>
-XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
-  static const auto* handler =
-      ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs().To(RunOrReport<kPart>).release();
-  return handler->Call(frame);
+  try {
+    Run(part, *frame);
+    return nullptr;
+  } catch (const std::exception& error) {
+    return ffi::internal::CreateError(frame->api,
+                                      Report(overlap::InFlight::Get().Fail(error.what())));
+  }
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the binding decides the signature
 ffi::Future Finish(ffi::RemainingArgs args, ffi::RemainingRets rets) {
   int64_t ticket = 0;
-  std::memcpy(&ticket, Address(args, rets.size()), sizeof(ticket));
+  std::memcpy(&ticket, args.get<ffi::AnyBuffer>(rets.size())->untyped_data(), sizeof(ticket));
   ffi::Promise promise;
   ffi::Future future(promise);
   overlap::InFlight::Get().OnEnd(ticket, [promise](const auto& failure) mutable {
@@ -173,9 +181,9 @@ ffi::Future Finish(ffi::RemainingArgs args, ffi::RemainingRets rets) {
 
 }  // namespace
 
-XLA_FFI_Error* HandleCollective(XLA_FFI_CallFrame* frame) { return Handle<Part::kWhole>(frame); }
+XLA_FFI_Error* HandleCollective(XLA_FFI_CallFrame* frame) { return Handle(Part::kWhole, frame); }
 
-XLA_FFI_Error* HandleStart(XLA_FFI_CallFrame* frame) { return Handle<Part::kStart>(frame); }
+XLA_FFI_Error* HandleStart(XLA_FFI_CallFrame* frame) { return Handle(Part::kStart, frame); }
 
 XLA_FFI_Error* HandleFinish(XLA_FFI_CallFrame* frame) {
   static const auto* handler =

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "comm/shm/heap.h"
 #include "xla/memory/buffer_pool.h"
 #include "xla/pjrt/compile.h"
 #include "xla/pjrt/cpu_api.h"
@@ -122,6 +123,7 @@ PJRT_Api MakeApi() {
 
 void PreparePlugin(const std::string& cpu_plugin_path, const Options& chosen) {
   options = chosen;
+  if (options.shares_memory) comm::Heap::Get().Share();
   LoadCpuPlugin(cpu_plugin_path);
 }
 

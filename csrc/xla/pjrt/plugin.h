@@ -18,6 +18,8 @@ struct Options {
   bool is_portable = false;
   // Of this process. There is only one unless the process is the whole job.
   int local_devices = 1;
+  // Whether other processes may read this one's buffers.
+  bool shares_memory = false;
 
   int devices() const { return world_size * local_devices; }
 };

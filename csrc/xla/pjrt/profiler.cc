@@ -96,12 +96,12 @@ void* Destroy(SessionArgs* args) {
 }
 
 void* Start(SessionArgs* args) {
-  args->session->start_ns = Recorder::NowNs();
+  args->session->start_ns = comm::Moment().since_epoch.count();
   return nullptr;
 }
 
 void* Stop(SessionArgs* args) {
-  args->session->stop_ns = Recorder::NowNs();
+  args->session->stop_ns = comm::Moment().since_epoch.count();
   args->session->serialized = Serialize(*args->session);
   return nullptr;
 }

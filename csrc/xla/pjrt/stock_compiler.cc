@@ -58,12 +58,15 @@ std::string OptimizeAfresh(PJRT_Client* client, const std::string& module, const
       Message::Parse(optimized).Bytes(hlo::hlo_module_proto_with_config::kHloModule));
 }
 
-std::string Serialize(PJRT_LoadedExecutable* loaded) {
+// Empty if XLA cannot do it.
+std::string Serialize(PJRT_LoadedExecutable* loaded) try {
   const UniqueExecutable executable = ExecutableOf(loaded);
   const auto result = XLA_COLL_CALL_CPU(PJRT_Executable_Serialize, .executable = executable.get());
   const std::unique_ptr<PJRT_SerializedExecutable, void (*)(PJRT_SerializedExecutable*)> owner(
       result.serialized_executable, result.serialized_executable_deleter);
   return {result.serialized_bytes, result.serialized_bytes_size};
+} catch (const std::runtime_error&) {
+  return "";
 }
 
 // Null if XLA refuses it.
@@ -93,9 +96,12 @@ PJRT_LoadedExecutable* CompileWithXla(PJRT_Client* client, const std::string& mo
   if (!cache) return CompileAfresh(client, module, options);
   const std::string key = KeyOf("executable", module, options);
   PJRT_LoadedExecutable* loaded = nullptr;
-  const auto compile = [&] { return Serialize(loaded = CompileAfresh(client, module, options)); };
+  const auto compile = [&] {
+    loaded = CompileAfresh(client, module, options);
+    return cache->is_read_only() ? "" : Serialize(loaded);
+  };
   const std::string bytes = cache->LoadOrMake(key, compile);
-  if (loaded == nullptr) loaded = Deserialize(client, bytes);
+  if (loaded == nullptr && !bytes.empty()) loaded = Deserialize(client, bytes);
   if (loaded == nullptr) cache->Store(key, compile());
   return loaded;
 }

@@ -20,7 +20,7 @@ namespace xla_coll::rewrite {
 //   group   the name of its group
 //   origin  the Call that the program made, serialized, if `call` is only a part of it; or empty
 //   logged  the key of the call that it takes from the CallLog; or 0
-//   key     a hash of all these
+//   key     a hash of all these, which the handler finds by its place in the alphabet
 // The op name in its metadata is that of its group too.
 inline constexpr std::string_view kHandlerName = "xla_coll";
 

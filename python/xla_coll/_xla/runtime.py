@@ -34,7 +34,10 @@ def prepare_plugin() -> str:
         raise ImportError("xla_coll's CPU runtime needs XLA's: pip install xla-cpu-pjrt==0.0.1")
     path = Path(spec.origin).with_name("xla_cpu_pjrt.so")
     devices = _settings.cpu_devices() if _place.world_size == 1 else 1
-    _C.prepare_plugin(str(path), *_place, _settings.lowering() == "portable", devices)
+    shares_memory = _place.world_size > 1 and _settings.share_memory()
+    _C.prepare_plugin(
+        str(path), *_place, _settings.lowering() == "portable", devices, shares_memory
+    )
     return _C.__file__
 
 

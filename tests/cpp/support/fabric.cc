@@ -20,7 +20,7 @@ Fabric::Fabric(std::string_view hosts, const std::vector<int>& members, comm::Po
     group_.rank = rank;
     if (group_.leader() == rank) {
       memories_[rank] = std::make_shared<comm::SharedMemory>(
-          comm::SharedMemory::Create(comm::Segment::Bytes(group_)));
+          comm::SharedMemory::Create("test", comm::Segment::Bytes(group_)));
     }
     for (GroupRank peer = 0; peer < rank && group_.SpansHosts(); ++peer) {
       std::array<int, 2> ends{};

@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "support/heap_blocks.h"
+#include "xla/memory/buffer_pool.h"
 
 namespace xla_coll::test {
 namespace {
@@ -98,7 +100,20 @@ std::vector<Bytes> Exchange(comm::Communicator& communicator, const Call& call,
     results.emplace_back(WritesResults(call, rank) ? spec.bytes() : 0, std::byte{0xA5});
     buffers.push_back(results.back().data());
   }
+  // As in a graph, where all but the smallest buffers come from the heap.
+  HeapBlocks heap;
+  const auto is_moved = [&](const Bytes& each) {
+    return channel == comm::ChannelId::kGraph && each.size() >= pjrt::BufferPool::kMinBytes;
+  };
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const Bytes& bytes = i < inputs.size() ? inputs[i] : results[i - inputs.size()];
+    if (buffers[i] != nullptr && is_moved(bytes)) buffers[i] = heap.Add(bytes);
+  }
   RunCall(communicator, call, buffers, channel);
+  for (size_t i = 0; i < results.size(); ++i) {
+    Bytes& result = results[i];
+    if (is_moved(result)) std::copy_n(buffers[inputs.size() + i], result.size(), result.data());
+  }
   return results;
 }
 

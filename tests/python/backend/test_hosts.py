@@ -153,8 +153,7 @@ def test_a_group_that_fails_in_the_middle_of_a_call_spares_the_others(workers):
     [
         (1, signal.SIGKILL, "rank 1 died"),
         (2, signal.SIGKILL, "rank 2 died"),
-        # A rank that the frozen one holds up in the call before has not arrived either.
-        (1, signal.SIGSTOP, "(rank 1|ranks 0, 1|ranks 1, 2) (never arrived|stopped answering)"),
+        (1, signal.SIGSTOP, "rank 1 (never arrived|stopped answering)"),
     ],
 )
 def test_a_rank_that_is_lost_in_the_middle_of_a_call_is_named(victim, fault, message):

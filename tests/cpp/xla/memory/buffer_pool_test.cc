@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <map>
+
 #include "core/error.h"
 #include "support/cluster.h"
 
@@ -10,12 +12,12 @@ namespace {
 
 using pjrt::BufferPool;
 
-constexpr size_t kBlock = BufferPool::kMinBytes;
+constexpr size_t kBlock = 2 * BufferPool::kMaxSmallBytes;
 
 TEST(BufferPools, GiveAReleasedBlockOnlyToARequestOfItsSize) {
   BufferPool pool;
   void* first = pool.Allocate(kBlock);
-  EXPECT_EQ(reinterpret_cast<uintptr_t>(first) % BufferPool::kAlignment, 0U);
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(first) % BufferPool::kMinBytes, 0U);
   EXPECT_TRUE(pool.Release(first));
   void* larger = pool.Allocate(kBlock + 1);
   EXPECT_NE(larger, first);
@@ -23,6 +25,21 @@ TEST(BufferPools, GiveAReleasedBlockOnlyToARequestOfItsSize) {
   EXPECT_EQ(pool.spare_bytes(), 0U);
   pool.Release(first);
   pool.Release(larger);
+}
+
+TEST(BufferPools, CutSmallBlocksThatDoNotOverlapAndReuseThem) {
+  BufferPool pool;
+  std::map<std::byte*, size_t> blocks;
+  for (size_t bytes = BufferPool::kMinBytes; bytes <= BufferPool::kMaxSmallBytes; bytes += 509) {
+    blocks[static_cast<std::byte*>(pool.Allocate(bytes))] = bytes;
+  }
+  for (std::byte* end = nullptr; const auto& [block, bytes] : blocks) {
+    EXPECT_GE(block, end);
+    EXPECT_EQ(reinterpret_cast<uintptr_t>(block) % BufferPool::kMinBytes, 0U);
+    end = block + bytes;
+    EXPECT_TRUE(pool.Release(block));
+    EXPECT_EQ(pool.Allocate(bytes), block);
+  }
 }
 
 TEST(BufferPools, TakeBackOnlyTheirOwnLiveBlocks) {

@@ -1,0 +1,85 @@
+// Memory for tensors that the other ranks of this host can read where it lies. Its blocks are
+// ranges of one anonymous file, which a process of the same user opens through /proc.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <span>
+
+#include "comm/shm/descriptor.h"
+
+namespace xla_coll::comm {
+
+// What another process needs in order to map a heap.
+struct HeapName {
+  int32_t process = 0;
+  int32_t fd = 0;
+  uint64_t inode = 0;
+  uint64_t bytes = 0;  // 0 if there is nothing to map
+
+  bool operator==(const HeapName&) const = default;
+};
+
+// Any thread may call. A forked child gets private copies of the blocks that it writes to, and a
+// heap that is not shared.
+class Heap {
+ public:
+  static constexpr size_t kPage = 4096;
+  static constexpr size_t kHugePage = size_t{2} << 20;
+  static constexpr uint64_t kElsewhere = UINT64_MAX;
+
+  static Heap& Get();
+
+  // Until this is called, blocks are private. So are those that would make the file larger than
+  // the machine's memory.
+  void Share();
+
+  // A block of zeros, straight from the kernel, and on huge pages if it is large. Null if there is
+  // no memory.
+  std::byte* Map(size_t bytes);
+  void Unmap(std::byte* block, size_t bytes);
+
+  // Gives each address its offset in the file, or kElsewhere.
+  HeapName Locate(std::span<std::byte* const> addresses, uint64_t* offsets) const;
+
+ private:
+  struct Range {
+    size_t offset;
+    size_t bytes;
+  };
+
+  Heap();
+  void AfterForkInChild();
+  // These need the lock.
+  std::byte* MapShared(size_t bytes);
+  std::optional<Range> TakeRange(size_t bytes);
+  void ReturnRange(Range range);
+
+  mutable std::mutex mutex_;
+  Descriptor file_;
+  HeapName name_;
+  std::map<std::byte*, Range> blocks_;  // those in the file
+  std::map<size_t, size_t> holes_;      // from the start of each to its end
+};
+
+// The heap of another rank, for reading.
+class HeapView {
+ public:
+  HeapView() = default;
+  HeapView(const HeapView&) = delete;
+  HeapView& operator=(const HeapView&) = delete;
+  ~HeapView() { Close(); }
+
+  // Returns false if this process may not map it, or cannot see its owner.
+  bool Open(const HeapName& name);
+  std::byte* data() const { return mapping_.data(); }
+
+ private:
+  void Close();
+
+  std::span<std::byte> mapping_;
+};
+
+}  // namespace xla_coll::comm

@@ -1,0 +1,111 @@
+#include "comm/algorithms/borrower.h"
+
+#include <gtest/gtest.h>
+#include <sys/resource.h>
+
+#include "comm/shm/segment.h"
+#include "support/calls.h"
+#include "support/cluster.h"
+#include "support/heap_blocks.h"
+#include "support/trial.h"
+
+namespace xla_coll::test {
+namespace {
+
+using comm::Borrower;
+using comm::ChannelId;
+using comm::Communicator;
+
+constexpr int64_t kLent = comm::tuning::kMinLentBytes;
+const Call kLentGather{.kind = Kind::kAllGather, .size = 2, .inputs = {F32({kLent})}};
+
+void ExpectRight(Cluster& cluster, const Trial& trial) {
+  cluster.Run([&](Communicator& communicator, GroupRank) {
+    EXPECT_EQ(trial.Run(communicator, ChannelId::kGraph), "");
+  });
+}
+
+// Of two ranks that both offer these buffers.
+Borrower::Verdict VerdictOn(const Call& call, const std::vector<std::byte*>& buffers) {
+  const comm::Plan plan = comm::MakePlan(call, 0);
+  Bytes slot(comm::Segment::kPayloadOffset + comm::tuning::SlotBytes(2));
+  Borrower borrower(2, 0);
+  borrower.Offer(plan.passes[0].loan.value(), buffers, slot.data());
+  const std::array slots = {slot.data(), slot.data()};
+  if (borrower.Judge(slots) == Borrower::Verdict::kUnmapped) borrower.MapHeaps(slots);
+  return borrower.Judge(slots);
+}
+
+TEST(Loans, GiveTheReferenceForEveryCollective) {
+  for (const char* hosts : {"00", "000", "00000"}) {
+    Cluster cluster(hosts);
+    Random random(cluster.size());
+    for (const int64_t bytes : {kLent - 64, kLent + 64, 5 * kLent}) {
+      for (const Kind kind : kCollectives) {
+        ExpectRight(cluster, Trial(RandomCall(kind, cluster.size(), random, bytes), random.Next()));
+      }
+    }
+  }
+}
+
+TEST(Loans, AreOfferedOnlyForInputsThatAreMostlyInTheHeapAndStayUnchanged) {
+  const Call call{.kind = Kind::kAllReduce, .size = 2, .inputs = {F32({kLent}), F32({3})}};
+  HeapBlocks heap;
+  Bytes large(4 * kLent);
+  Bytes small(12);
+  std::byte* shared = heap.Add(large);
+  EXPECT_EQ(VerdictOn(call, {shared, small.data(), large.data(), nullptr}),
+            Borrower::Verdict::kReadable);
+  EXPECT_EQ(VerdictOn(call, {large.data(), small.data(), shared, nullptr}),
+            Borrower::Verdict::kDeclined);
+  EXPECT_EQ(VerdictOn(call, {shared, small.data(), shared, nullptr}), Borrower::Verdict::kDeclined);
+}
+
+TEST(Loans, AreDroppedIfOneRankDeclines) {
+  Cluster("00").Run([&](Communicator& communicator, GroupRank rank) {
+    HeapBlocks heap;
+    Bytes input = Random(rank).Noise(4 * kLent);
+    Bytes result(8 * kLent);
+    RunCall(communicator, kLentGather, {rank == 0 ? input.data() : heap.Add(input), result.data()},
+            ChannelId::kGraph);
+    EXPECT_TRUE(result == Exchange(communicator, kLentGather, {input})[0]);
+  });
+}
+
+TEST(Loans, FollowAHeapThatGrows) {
+  Cluster cluster("00");
+  ExpectRight(cluster, Trial(kLentGather, 1));
+  HeapBlocks heap;
+  for (int blocks = 0; blocks < 3; ++blocks) heap.Add(Bytes(8 << 20));
+  ExpectRight(cluster, Trial(kLentGather, 2));
+}
+
+TEST(Loans, GiveWayToCopiesIfAHeapCannotBeOpened) {
+  Cluster cluster("00");
+  const HeapBlocks heap;
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  const rlimit none{0, limit.rlim_max};
+  cluster.Run([&](Communicator& communicator, GroupRank rank) {
+    const Trial trial(kLentGather, 1);
+    RunCall(communicator, {.size = 2}, {});
+    if (rank == 0) setrlimit(RLIMIT_NOFILE, &none);
+    const std::string wrong = trial.Run(communicator, ChannelId::kGraph);
+    if (rank == 0) setrlimit(RLIMIT_NOFILE, &limit);
+    RunCall(communicator, {.size = 2}, {});
+    EXPECT_EQ(wrong, "");
+  });
+  ExpectRight(cluster, Trial(kLentGather, 2));
+}
+
+TEST(Loans, ShowAMismatchWithACallThatIsTooSmallForOne) {
+  const auto errors = Cluster("00").Errors([&](Communicator& communicator, GroupRank rank) {
+    const Call small{.kind = Kind::kAllGather, .size = 2, .inputs = {F32({2})}};
+    Trial(rank == 0 ? kLentGather : small, 1).Run(communicator, ChannelId::kGraph);
+  });
+  for (const std::string& error : errors)
+    EXPECT_NE(error.find("disagree"), std::string::npos) << error;
+}
+
+}  // namespace
+}  // namespace xla_coll::test
