@@ -33,13 +33,13 @@ target_include_directories(xla_coll_core PUBLIC csrc)
 file(GLOB_RECURSE comm_sources CONFIGURE_DEPENDS csrc/comm/*.cc)
 list(FILTER comm_sources EXCLUDE REGEX "/kernels\\.cc$")
 add_library(xla_coll_comm STATIC ${comm_sources})
-target_link_libraries(xla_coll_comm PUBLIC xla_coll_core Threads::Threads)
+target_link_libraries(xla_coll_comm PUBLIC xla_coll_core Threads::Threads ${CMAKE_DL_LIBS})
 
 # The XLA layer, but for the plugin, which needs XLA's headers.
 file(GLOB_RECURSE xla_sources CONFIGURE_DEPENDS csrc/xla/*.cc)
 list(FILTER xla_sources EXCLUDE REGEX "/pjrt/")
 add_library(xla_coll_xla STATIC ${xla_sources})
-target_link_libraries(xla_coll_xla PUBLIC xla_coll_comm ${CMAKE_DL_LIBS})
+target_link_libraries(xla_coll_xla PUBLIC xla_coll_comm)
 
 # The kernels, once for each instruction set. Without contraction, they all round alike.
 foreach(isa Baseline Avx2)

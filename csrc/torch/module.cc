@@ -10,6 +10,7 @@
 #include "comm/process/unread_failures.h"
 #include "comm/registry.h"
 #include "comm/tuning.h"
+#include "torch/c10d/blocking_entry.h"
 #include "torch/c10d/connect.h"
 #include "torch/c10d/process_group.h"
 #include "torch/lazy/bindings.h"
@@ -55,6 +56,7 @@ void BindGroups(py::module_& module) {
           },
           "output"_a, "input"_a, "output_split_sizes"_a, "input_split_sizes"_a, "timeout"_a,
           WithoutGil());
+  AddBlockingEntries(py::type::of<ProcessGroup>());
   py::enum_<Group::Role>(module, "Role")
       .value("DEFAULT", Group::Role::kDefault)
       .value("SUBGROUP", Group::Role::kSubgroup)

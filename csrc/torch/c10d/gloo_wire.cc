@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "comm/process/private_sockets.h"
+#include "comm/process/right_of_way.h"
 
 namespace xla_coll::pytorch {
 namespace {
@@ -86,11 +87,13 @@ class GlooWire final : public comm::Wire {
 
   std::unique_ptr<comm::Transfer> Send(int peer, int tag, std::span<std::byte> message) override {
     std::vector<at::Tensor> tensors = Wrap(message);
+    const comm::RightOfWay while_it_locks;
     return std::make_unique<GlooTransfer>(gloo_->send(tensors, peer, tag), message.data());
   }
 
   std::unique_ptr<comm::Transfer> Receive(int peer, int tag, std::span<std::byte> buffer) override {
     std::vector<at::Tensor> tensors = Wrap(buffer);
+    const comm::RightOfWay while_it_locks;
     return std::make_unique<GlooTransfer>(gloo_->recv(tensors, peer, tag), buffer.data());
   }
 
@@ -139,6 +142,7 @@ class GlooWire final : public comm::Wire {
 std::unique_ptr<comm::Wire> MakeGlooWire(const MakeGloo& make_gloo, const comm::GroupInfo& group,
                                          const c10::intrusive_ptr<c10d::Store>& store,
                                          const comm::AllGatherText& all_gather) {
+  comm::RightOfWay::ImposeOn("libtorch_cpu.so");
   return std::make_unique<GlooWire>(
       make_gloo, group,
       c10::make_intrusive<AddressBook>(Cat(group.id, "/gloo"), store, all_gather));

@@ -9,8 +9,8 @@
 #include <cstdlib>
 #include <utility>
 
+#include "comm/process/rebind.h"
 #include "comm/shm/heap.h"
-#include "xla/memory/rebind.h"
 
 namespace xla_coll::pjrt {
 namespace {
@@ -117,8 +117,8 @@ void ReleaseFreeHeap() { malloc_trim(0); }
 
 void PoolAllocationsOf(void* library) {
   // In this order, so that no pooled block can reach the real free.
-  Rebind(library, "free", reinterpret_cast<void*>(&PooledFree));
-  Rebind(library, "posix_memalign", reinterpret_cast<void*>(&PooledMemalign));
+  comm::Rebind(library, "free", reinterpret_cast<void*>(&PooledFree));
+  comm::Rebind(library, "posix_memalign", reinterpret_cast<void*>(&PooledMemalign));
 }
 
 }  // namespace xla_coll::pjrt

@@ -55,7 +55,7 @@ class BufferPool {
 };
 
 // Routes the aligned allocations of one loaded library through a pool. No other code of the process
-// is affected.
+// is affected. XLA's CPU client has no option for its allocator.
 void PoolAllocationsOf(void* library);
 
 // Returns the free pages of malloc's heap to the kernel. Call it for each new graph: the host

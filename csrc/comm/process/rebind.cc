@@ -1,4 +1,4 @@
-#include "xla/memory/rebind.h"
+#include "comm/process/rebind.h"
 
 #include <dlfcn.h>
 #include <link.h>
@@ -10,12 +10,12 @@
 
 #include "comm/shm/descriptor.h"
 
-namespace xla_coll::pjrt {
+namespace xla_coll::comm {
 
 // NOLINTBEGIN(performance-no-int-to-ptr): ELF holds addresses as integers
 void Rebind(void* library, std::string_view symbol, void* replacement) {
   link_map* image = nullptr;
-  comm::CheckSystem(dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&image)), "dlinfo");
+  CheckSystem(dlinfo(library, RTLD_DI_LINKMAP, static_cast<void*>(&image)), "dlinfo");
   std::map<Elf64_Sxword, Elf64_Xword> dynamic;
   for (const Elf64_Dyn* entry = image->l_ld; entry->d_tag != DT_NULL; ++entry) {
     dynamic[entry->d_tag] = entry->d_un.d_val;
@@ -24,15 +24,19 @@ void Rebind(void* library, std::string_view symbol, void* replacement) {
   const auto* names = reinterpret_cast<const char*>(dynamic[DT_STRTAB]);
   const auto page = static_cast<uintptr_t>(getpagesize());
 
-  for (const auto& [table, bytes] : {std::pair(DT_JMPREL, DT_PLTRELSZ), {DT_RELA, DT_RELASZ}}) {
-    for (const Elf64_Rela& relocation :
-         std::span(reinterpret_cast<const Elf64_Rela*>(dynamic[table]),
-                   dynamic[bytes] / sizeof(Elf64_Rela))) {
+  const auto table = [&](Elf64_Sxword start, Elf64_Sxword bytes) {
+    return std::span(reinterpret_cast<const Elf64_Rela*>(dynamic[start]),
+                     dynamic[bytes] / sizeof(Elf64_Rela));
+  };
+  // The many relative relocations come first, and name no symbol.
+  for (const auto relocations :
+       {table(DT_JMPREL, DT_PLTRELSZ), table(DT_RELA, DT_RELASZ).subspan(dynamic[DT_RELACOUNT])}) {
+    for (const Elf64_Rela& relocation : relocations) {
       const auto index = ELF64_R_SYM(relocation.r_info);
       if (index == 0 || symbol != names + symbols[index].st_name) continue;
       // The loader makes these pages read-only. They hold data, so writable is all they need be.
       const uintptr_t slot = image->l_addr + relocation.r_offset;
-      comm::CheckSystem(
+      CheckSystem(
           mprotect(reinterpret_cast<void*>(slot / page * page), page, PROT_READ | PROT_WRITE),
           "mprotect");
       *reinterpret_cast<void**>(slot) = replacement;
@@ -41,4 +45,4 @@ void Rebind(void* library, std::string_view symbol, void* replacement) {
 }
 // NOLINTEND(performance-no-int-to-ptr)
 
-}  // namespace xla_coll::pjrt
+}  // namespace xla_coll::comm

@@ -2,10 +2,10 @@
 
 #include <string_view>
 
-namespace xla_coll::pjrt {
+namespace xla_coll::comm {
 
 // Points every reference that `library` (from dlopen) has to the imported function `symbol` at
-// `replacement`. XLA's CPU client has no option for its allocator, so this is how it gets ours.
+// `replacement`.
 void Rebind(void* library, std::string_view symbol, void* replacement);
 
-}  // namespace xla_coll::pjrt
+}  // namespace xla_coll::comm
