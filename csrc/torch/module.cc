@@ -162,8 +162,10 @@ void BindRuntime(py::module_& module) {
   module.def("install_xla_stand_in", InstallXlaStandIn);
   module.def("remove_xla_stand_in", RemoveXlaStandIn);
   module.def("prepare_plugin", [](const std::string& path, int rank, int world_size,
-                                  bool is_portable, int devices, bool shares_memory) {
-    pjrt::PreparePlugin(path, {GlobalRank{rank}, world_size, is_portable, devices, shares_memory});
+                                  bool is_portable, int devices, bool shares_memory,
+                                  bool fast_kernels) {
+    pjrt::PreparePlugin(
+        path, {GlobalRank{rank}, world_size, is_portable, devices, shares_memory, fast_kernels});
   });
   module.def("set_shard_source", spmd::Lineage::SetShardSource);
   module.def("plugin_is_running", pjrt::PluginIsRunning);

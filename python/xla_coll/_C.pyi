@@ -73,6 +73,7 @@ def prepare_plugin(
     is_portable: bool,
     devices: int,
     shares_memory: bool,
+    fast_kernels: bool,
     /,
 ) -> None: ...
 def set_shard_source(source: int, /) -> None: ...

@@ -9,6 +9,10 @@ def share_memory() -> bool:
     return _switch("XLA_COLL_SHM", default="1")
 
 
+def fast_kernels() -> bool:
+    return _switch("XLA_COLL_FAST_KERNELS", default="1")
+
+
 def replace_gloo() -> bool:
     return _switch("XLA_COLL_REPLACE_GLOO", default="0")
 

@@ -12,6 +12,9 @@
 
 namespace xla_coll::hlo {
 
+// A value of xla::CustomCallApiVersion.
+inline constexpr int64_t kTypedFfi = 4;
+
 // An instruction whose result is an array.
 struct Value {
   int64_t id = 0;

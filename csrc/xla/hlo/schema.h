@@ -48,6 +48,7 @@ inline constexpr int kDimensions = 14;
 inline constexpr int kSliceDimensions = 17;
 inline constexpr int kChannelId = 26;
 inline constexpr int kCustomCallTarget = 28;
+inline constexpr int kDotDimensionNumbers = 30;
 inline constexpr int kId = 35;
 inline constexpr int kOperandIds = 36;
 inline constexpr int kControlPredecessorIds = 37;
@@ -66,6 +67,13 @@ inline constexpr int kOutputOperandAliasing = 74;
 inline constexpr int kCustomCallApiVersion = 77;
 inline constexpr int kCollectiveDeviceList = 87;
 }  // namespace hlo_instruction
+
+namespace dot_dimension_numbers {
+inline constexpr int kLhsContractingDimensions = 1;
+inline constexpr int kRhsContractingDimensions = 2;
+inline constexpr int kLhsBatchDimensions = 3;
+inline constexpr int kRhsBatchDimensions = 4;
+}  // namespace dot_dimension_numbers
 
 namespace op_metadata {
 inline constexpr int kOpName = 2;
@@ -104,6 +112,7 @@ inline constexpr int kParameterNames = 3;
 namespace literal {
 inline constexpr int kShape = 1;
 inline constexpr int kS32s = 4;
+inline constexpr int kF32s = 8;
 }  // namespace literal
 
 namespace replica_group {

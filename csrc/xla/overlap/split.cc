@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "xla/dense/replace.h"
 #include "xla/hlo/builder.h"
 #include "xla/hlo/module.h"
 #include "xla/hlo/schema.h"
@@ -150,7 +151,8 @@ class Splitter {
                return IsOneOf(each, {"dynamic-update-slice", "scatter"});
              });
     }
-    return has_one_user && IsOneOf(value, {"dot", "convolution", "copy", "concatenate"});
+    return has_one_user &&
+           (dense::IsCall(value) || IsOneOf(value, {"dot", "convolution", "copy", "concatenate"}));
   }
 
   // Makes an instruction follow the last one that did work.
@@ -247,7 +249,8 @@ bool IsPromising(std::string_view module, const SpansHosts& spans_hosts) {
   for (const Computation& computation : hlo::Module::Parse(module).computations) {
     for (const Message& instruction : computation.instructions()) {
       if (auto group = GroupOf(instruction)) groups.insert(std::move(*group));
-      computes = computes || IsOneOf(instruction, {"dot", "convolution"});
+      computes =
+          computes || dense::IsCall(instruction) || IsOneOf(instruction, {"dot", "convolution"});
     }
   }
   return (computes || groups.size() > 1) && std::ranges::any_of(groups, spans_hosts);

@@ -4,9 +4,11 @@
 #include <utility>
 
 #include "comm/registry.h"
+#include "xla/dense/replace.h"
 #include "xla/hlo/message.h"
 #include "xla/hlo/schema.h"
 #include "xla/overlap/split.h"
+#include "xla/pjrt/dense_handlers.h"
 #include "xla/pjrt/execute.h"
 #include "xla/pjrt/handler.h"
 #include "xla/pjrt/stock_compiler.h"
@@ -40,6 +42,7 @@ bool SpansHosts(std::string_view group) {
 // Calls can be split only in an optimised module, which is worth a first stage where they overlap.
 PJRT_LoadedExecutable* CompileRewritten(PJRT_Client* client, std::string module, bool is_optimized,
                                         const Message& options) {
+  if (PluginOptions().fast_kernels && HasBlas()) module = dense::Replace(module, is_optimized);
   if (overlap::IsPromising(module, SpansHosts)) {
     if (!std::exchange(is_optimized, true)) module = Optimize(client, module, options);
     module = overlap::SplitCalls(module, SpansHosts);

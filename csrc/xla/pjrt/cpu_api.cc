@@ -6,8 +6,10 @@
 #include <cstdint>
 
 #include "core/error.h"
+#include "xla/dense/replace.h"
 #include "xla/memory/buffer_pool.h"
 #include "xla/overlap/split.h"
+#include "xla/pjrt/dense_handlers.h"
 #include "xla/pjrt/handler.h"
 #include "xla/rewrite/rewrite.h"
 
@@ -73,6 +75,8 @@ void LoadCpuPlugin(const std::string& path) {
   RegisterHandler(rewrite::kHandlerName, HandleCollective);
   RegisterHandler(overlap::kStartHandlerName, HandleStart);
   RegisterHandler(overlap::kFinishHandlerName, HandleFinish);
+  RegisterHandler(dense::kMatmulName, HandleMatmul);
+  RegisterHandler(dense::kColumnSumName, HandleColumnSum);
 }
 
 std::string TakeMessage(PJRT_Error* error) {

@@ -20,6 +20,8 @@ struct Options {
   int local_devices = 1;
   // Whether other processes may read this one's buffers.
   bool shares_memory = false;
+  // Whether the instructions that dense/replace.h names get our kernels.
+  bool fast_kernels = false;
 
   int devices() const { return world_size * local_devices; }
 };

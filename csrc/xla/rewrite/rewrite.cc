@@ -20,8 +20,6 @@ using hlo::Message;
 using hlo::Node;
 namespace field = hlo::hlo_instruction;
 
-constexpr int64_t kTypedFfi = 4;  // xla::CustomCallApiVersion
-
 // The attributes of a custom call, as the header describes them.
 struct Attributes {
   Call call;
@@ -62,7 +60,7 @@ std::vector<Node> EmitCustomCall(Builder& builder, const Message& original,
   results.push_back(token.shape);
   Message fields;
   fields.Add(field::kCustomCallTarget, std::string(kHandlerName))
-      .Add(field::kCustomCallApiVersion, kTypedFfi)
+      .Add(field::kCustomCallApiVersion, hlo::kTypedFfi)
       .Add(field::kCustomCallHasSideEffect, 1)
       .Add(field::kConstrainLayout, 1)
       .Add(field::kBackendConfig, BackendConfig(attributes))

@@ -35,8 +35,9 @@ def prepare_plugin() -> str:
     path = Path(spec.origin).with_name("xla_cpu_pjrt.so")
     devices = _settings.cpu_devices() if _place.world_size == 1 else 1
     shares_memory = _place.world_size > 1 and _settings.share_memory()
+    is_portable = _settings.lowering() == "portable"
     _C.prepare_plugin(
-        str(path), *_place, _settings.lowering() == "portable", devices, shares_memory
+        str(path), *_place, is_portable, devices, shares_memory, _settings.fast_kernels()
     )
     return _C.__file__
 
