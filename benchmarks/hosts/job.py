@@ -210,5 +210,7 @@ def _count(what: str) -> int:
 
 
 def _shared_bytes() -> int:
-    files = [each for each in Path("/proc/self/fd").iterdir() if "memfd:xla" in str(each.resolve())]
+    files = [
+        each for each in Path("/proc/self/fd").iterdir() if "xla_coll (" in str(each.resolve())
+    ]
     return sum(each.stat().st_blocks * 512 for each in files)

@@ -78,7 +78,7 @@ class _Commands:
         trial = self.prepare(method, case)
         _resident_bytes()
         self.sample(trial, 3)
-        peak = _status_bytes("VmHWM")
+        peak = _status_bytes("VmHWM") - _borrowed_bytes()
         self.release()
         return peak - before
 
@@ -87,7 +87,13 @@ def _resident_bytes() -> int:
     """Returns freed memory to the kernel, and restarts the high-water mark from what is left."""
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    return _status_bytes("VmRSS")
+    return _status_bytes("VmRSS") - _borrowed_bytes()
+
+
+def _borrowed_bytes() -> int:
+    """The pages of other ranks' tensors that this one has read, which count as resident in both."""
+    view = r" r--s .*xla_coll heap.*\n(?:.*\n)*?Rss:\s*(\d+) kB"
+    return sum(int(kib) << 10 for kib in re.findall(view, Path("/proc/self/smaps").read_text()))
 
 
 def _status_bytes(field: str) -> int:

@@ -152,6 +152,18 @@ def test_a_receive_does_not_overwrite_the_input_of_an_earlier_asynchronous_call(
     workers(2).run(run)
 
 
+def test_a_blocking_method_of_the_group_still_returns_a_handle(workers):
+    """Only torch.distributed's own functions, which would drop it, go without."""
+
+    def run():
+        options = dist.AllreduceOptions()
+        options.asyncOp = False
+        work = dist.group.WORLD.allreduce([tensor := mine(1, "cpu")], options)
+        assert work.wait() and tensor.tolist() == [3] * 3
+
+    workers(2).run(run)
+
+
 def test_a_send_does_not_wait_for_calls_that_leave_its_tensor_alone(workers):
     def run():
         pair, gathered = mine(1, "cpu", (2,)), torch.zeros(2)
