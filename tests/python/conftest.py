@@ -85,7 +85,7 @@ def needs_xla(item):
         return where not in ("cpu", "host")
     if "on_host_tensors" in item.nodeid:
         return False
-    if item.path.parent.name in ("compile", "pipelining", "xla"):
+    if item.path.parent.name in ("compile", "pipelining", "runtime", "xla"):
         return True
     return bool(re.search(r'"xla"|\btorch_xla\b', inspect.getsource(item.function)))
 
