@@ -106,16 +106,17 @@ void Channel::RunRounds(const Pass& pass, Buffers buffers, const Activity& activ
 bool Channel::TryLoan(const Pass& pass, const Loan& loan, Buffers buffers, const Activity& activity,
                       const Plan* plan) {
   while (borrower_) {
+    Borrower& borrower = *borrower_;
     BeginRound();
-    borrower_->Offer(loan, buffers, slots_[rank_]);
+    borrower.Offer(loan, buffers, slots_[rank_]);
     PostAndWait(activity, std::exchange(plan, nullptr));
-    const Borrower::Verdict verdict = borrower_->Judge(slots_);
+    const Borrower::Verdict verdict = borrower.Judge(slots_);
     if (verdict == Borrower::Verdict::kDeclined) return false;
     if (verdict == Borrower::Verdict::kUnmapped) {
-      if (!AllSucceeded(borrower_->MapHeaps(slots_), activity)) borrower_.reset();
+      if (!AllSucceeded(borrower.MapHeaps(slots_), activity)) borrower_.reset();
       continue;
     }
-    ReadLoan(pass, loan, buffers, *borrower_);
+    ReadLoan(pass, loan, buffers, borrower);
     // A lender that has stopped waiting may have reused its buffers while they were read.
     monitor_.RequireAllPresent(activity);
     BeginRound();

@@ -19,7 +19,7 @@ inline constexpr std::string_view kColumnSumName = "xla_coll_column_sum";
 
 // In a module that XLA has yet to optimise, a product also absorbs the transposes around it, as a
 // dot would. In an optimised one, the sums are past recognition.
-std::string Replace(std::string_view module, bool is_optimized);
+std::string Replace(std::string_view serialized, bool is_optimized);
 
 bool IsCall(const hlo::Message& instruction);
 
