@@ -132,7 +132,7 @@ std::string DescribeTarget() {
   CPU_ZERO(&cores);
   sched_getaffinity(0, sizeof(cores), &cores);
   text << CPU_COUNT(&cores);
-  for (const char* name : {"XLA_FLAGS", "NPROC", "PJRT_NPROC"}) text << std::quoted(Variable(name));
+  for (const char* name : {"NPROC", "PJRT_NPROC"}) text << std::quoted(Variable(name));
   return std::move(text).str();
 }
 

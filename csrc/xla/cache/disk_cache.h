@@ -35,8 +35,8 @@ class DiskCache {
   bool is_read_only_;
 };
 
-// What XLA's code depends on, beside a module and its options: the processor, the number of cores
-// that work is divided among, and XLA's variables.
+// What XLA's code depends on, beside a module, its options and XLA's flags: the processor, and the
+// number of cores that work is divided among.
 std::string DescribeTarget();
 
 }  // namespace xla_coll::cache

@@ -1,6 +1,7 @@
 #include "xla/hlo/message.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/error.h"
 
@@ -118,6 +119,12 @@ Message& Message::Add(int number, int64_t value) {
 
 Message& Message::Add(int number, std::string bytes) {
   fields_.push_back({number, WireType::kBytes, 0, std::move(bytes)});
+  return *this;
+}
+
+Message& Message::SortMaps() {
+  std::ranges::stable_sort(fields_, {},
+                           [](const Field& field) { return std::tie(field.number, field.bytes); });
   return *this;
 }
 

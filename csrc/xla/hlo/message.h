@@ -33,6 +33,9 @@ class Message {
     return *this;
   }
   Message& Clear(int number);
+  // A map's entries are written in another order by each process. This sorts them, and with them
+  // every other repeated field of strings or messages.
+  Message& SortMaps();
   template <typename Value>
   Message& Set(int number, Value&& value) {
     return Clear(number).Add(number, std::forward<Value>(value));

@@ -26,7 +26,12 @@ inline constexpr int kParameterNumber = 2;
 
 namespace hlo_module_proto_with_config {
 inline constexpr int kHloModule = 1;
+inline constexpr int kConfig = 2;
 }  // namespace hlo_module_proto_with_config
+
+namespace hlo_module_config {
+inline constexpr int kDebugOptions = 14;
+}  // namespace hlo_module_config
 
 namespace hlo_computation {
 inline constexpr int kName = 1;
@@ -160,6 +165,8 @@ inline constexpr int kIntField = 3;
 }  // namespace option_override
 
 namespace executable_build_options {
+inline constexpr int kNumReplicas = 4;
+inline constexpr int kNumPartitions = 5;
 inline constexpr int kUseSpmdPartitioning = 6;
 inline constexpr int kUseAutoSpmdPartitioning = 7;
 inline constexpr int kRunBackendOnly = 11;

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "xla/cache/disk_cache.h"
+#include "xla/hlo/builder.h"
 #include "xla/hlo/schema.h"
 #include "xla/pjrt/cpu_api.h"
 
@@ -12,13 +13,6 @@ namespace {
 
 using cache::DiskCache;
 using hlo::Message;
-
-// Our own version is no part of it: the module holds all that we add.
-std::string KeyOf(std::string_view product, const std::string& module, const Message& options) {
-  const std::string serialized = options.Serialize();
-  return Cat(product, " by PJRT ", PJRT_API_MINOR, " for ", cache::DescribeTarget(), "\n",
-             serialized.size(), "\n", serialized, module);
-}
 
 PJRT_LoadedExecutable* CompileAfresh(PJRT_Client* client, std::string module,
                                      const Message& options) {
@@ -32,9 +26,9 @@ PJRT_LoadedExecutable* CompileAfresh(PJRT_Client* client, std::string module,
       .executable;
 }
 
-// XLA gives the module out only along with machine code, which is made as cheaply as it can be, and
-// dropped.
-std::string OptimizeAfresh(PJRT_Client* client, const std::string& module, const Message& options) {
+// An HloModuleProtoWithConfig. XLA gives it out only along with machine code, which is made as
+// cheaply as it can be, and dropped.
+Message OptimizeWithConfig(PJRT_Client* client, const std::string& module, const Message& options) {
   const auto drop = [](PJRT_LoadedExecutable* loaded) {
     XLA_COLL_CALL_CPU(PJRT_LoadedExecutable_Destroy, .executable = loaded);
   };
@@ -54,8 +48,38 @@ std::string OptimizeAfresh(PJRT_Client* client, const std::string& module, const
   std::string optimized(program.code_size, '\0');
   program.code = optimized.data();
   fetch();
-  return std::string(
-      Message::Parse(optimized).Bytes(hlo::hlo_module_proto_with_config::kHloModule));
+  return Message::Parse(optimized);
+}
+
+std::string OptimizeAfresh(PJRT_Client* client, const std::string& module, const Message& options) {
+  return std::string(OptimizeWithConfig(client, module, options)
+                         .Bytes(hlo::hlo_module_proto_with_config::kHloModule));
+}
+
+// XLA_FLAGS does not tell which flags hold: it may name a file, and XLA reads it only once. So we
+// ask XLA with which it compiles a trivial module.
+std::string FlagsInForce(PJRT_Client* client) {
+  int64_t next_id = 1;
+  hlo::Builder builder("flags", next_id);
+  builder.Constant(0);
+  const Message build = Message()
+                            .Add(hlo::executable_build_options::kNumReplicas, 1)
+                            .Add(hlo::executable_build_options::kNumPartitions, 1);
+  return OptimizeWithConfig(client, hlo::SerializeModule({builder.Finish()}),
+                            Message().Add(hlo::compile_options::kExecutableBuildOptions, build))
+      .Child(hlo::hlo_module_proto_with_config::kConfig)
+      .Child(hlo::hlo_module_config::kDebugOptions)
+      .SortMaps()
+      .Serialize();
+}
+
+// Our own version is no part of it: the module holds all that we add.
+std::string KeyOf(PJRT_Client* client, std::string_view product, const std::string& module,
+                  const Message& options) {
+  static const std::string flags = FlagsInForce(client);
+  const std::string serialized = options.Serialize();
+  return Cat(product, " by PJRT ", PJRT_API_MINOR, " for ", cache::DescribeTarget(), "\n",
+             flags.size(), "\n", flags, serialized.size(), "\n", serialized, module);
 }
 
 // Empty if XLA cannot do it.
@@ -94,7 +118,7 @@ PJRT_LoadedExecutable* CompileWithXla(PJRT_Client* client, const std::string& mo
                                       const Message& options) {
   const std::optional<DiskCache> cache = DiskCache::FromEnvironment();
   if (!cache) return CompileAfresh(client, module, options);
-  const std::string key = KeyOf("executable", module, options);
+  const std::string key = KeyOf(client, "executable", module, options);
   PJRT_LoadedExecutable* loaded = nullptr;
   const auto compile = [&] {
     loaded = CompileAfresh(client, module, options);
@@ -109,7 +133,7 @@ PJRT_LoadedExecutable* CompileWithXla(PJRT_Client* client, const std::string& mo
 std::string Optimize(PJRT_Client* client, const std::string& module, const Message& options) {
   const std::optional<DiskCache> cache = DiskCache::FromEnvironment();
   if (!cache) return OptimizeAfresh(client, module, options);
-  return cache->LoadOrMake(KeyOf("optimized module", module, options),
+  return cache->LoadOrMake(KeyOf(client, "optimized module", module, options),
                            [&] { return OptimizeAfresh(client, module, options); });
 }
 

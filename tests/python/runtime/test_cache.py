@@ -65,3 +65,23 @@ def test_torn_entries_and_those_of_other_flags_are_compiled_again(tmp_path):
     assert mended.keys() == first.keys() and not mended.items() & first.items()
     flags = os.environ["XLA_FLAGS"] + " --xla_cpu_enable_fast_min_max=false"
     assert len(entries_after("intent", tmp_path, XLA_FLAGS=flags)) == 2 * len(first)
+
+
+def test_entries_follow_the_flags_that_xla_has_read(tmp_path):
+    def finds_nan(later_flags):
+        torch.ones(1, device="xla").add(1).cpu()
+        os.environ["XLA_FLAGS"] = later_flags
+        values = torch.full((16,), torch.nan).to("xla")
+        return (values != values).all().item()
+
+    def run(flags, later_flags):
+        env = {"XLA_COLL_CACHE_DIR": str(tmp_path / "cache"), "XLA_FLAGS": flags}
+        return testing.run(finds_nan, str(later_flags), ranks=1, fresh=True, env=env)[0]
+
+    file = tmp_path / "flags"
+    file.write_text("--xla_cpu_enable_fast_math=true --xla_cpu_fast_math_honor_nans=false")
+    assert not run(str(file), later_flags="")
+    assert not run(str(file), later_flags=file)
+    file.write_text("--xla_cpu_enable_fast_math=false")
+    assert run(str(file), later_flags=file)
+    assert run("", later_flags="")
