@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <bit>
@@ -16,6 +17,8 @@ constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack
 // The file doubles from this size, and its readers map it again each time.
 constexpr size_t kMinFileBytes = size_t{16} << 20;
+// Linux gives a process about 65,000 mappings. It merges private ones, but not those of our file.
+constexpr size_t kMaxSharedBlocks = 16384;
 
 constexpr size_t AlignUp(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
@@ -105,6 +108,7 @@ void Heap::ReturnRange(Range range) {
 }
 
 std::byte* Heap::MapShared(size_t bytes) {
+  if (blocks_.size() == kMaxSharedBlocks) return nullptr;
   const std::optional<Range> range = TakeRange(bytes);
   if (!range) return nullptr;
   const size_t offset = range->offset;
@@ -166,6 +170,10 @@ HeapName Heap::Locate(std::span<std::byte* const> addresses, uint64_t* offsets) 
 
 bool HeapView::Open(const HeapName& name) {
   Close();
+  // A view would take addresses that the program has counted on for its own tensors.
+  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY) {
+    return false;
+  }
   // In another container the path names some other file, which even opening might disturb.
   const std::string path = Cat("/proc/", name.process, "/fd/", name.fd);
   const auto is_heap = [&](const struct stat& status) {

@@ -33,7 +33,7 @@ class Heap {
   static Heap& Get();
 
   // Until this is called, blocks are private. So are those that would make the file larger than
-  // the machine's memory.
+  // the machine's memory, or take too many of the process's mappings.
   void Share();
 
   // A block of zeros, straight from the kernel, and on huge pages if it is large. Null if there is
@@ -72,7 +72,8 @@ class HeapView {
   HeapView& operator=(const HeapView&) = delete;
   ~HeapView() { Close(); }
 
-  // Returns false if this process may not map it, or cannot see its owner.
+  // Returns false if this process may not map it, cannot see its owner, or has a limit on its
+  // address space.
   bool Open(const HeapName& name);
   std::byte* data() const { return mapping_.data(); }
 

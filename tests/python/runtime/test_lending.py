@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,16 @@ def test_without_shared_memory_nothing_is_lent():
         return "xla_coll heap" in Path("/proc/self/maps").read_text()
 
     assert testing.run(run, fresh=True, env={"XLA_COLL_SHM": "0"}) == [False, False]
+
+
+def test_a_rank_whose_address_space_is_limited_maps_no_heap():
+    def run():
+        if dist.get_rank() == 0:
+            resource.setrlimit(resource.RLIMIT_AS, (2**45, 2**45))
+        exchange(ELEMENTS)
+        return borrowed_heaps()
+
+    assert testing.run(run, fresh=True)[0] == 0
 
 
 def test_a_forked_child_cannot_change_its_parents_tensors():

@@ -67,6 +67,14 @@ TEST(Heaps, NeverGiveARangeTwiceAndTakeAllOfThemBack) {
   EXPECT_EQ(measure(), before);
 }
 
+TEST(Heaps, TakeABoundedNumberOfMappings) {
+  HeapBlocks heap;
+  int shared = 0;
+  for (int i = 0; i < 17'000; ++i) shared += Located(heap.Add(Bytes(1))).offset != Heap::kElsewhere;
+  EXPECT_GT(shared, 16'000);
+  EXPECT_LE(shared, 16'384);
+}
+
 TEST(Heaps, AreSafeFromAForkedChild) {
   HeapBlocks heap;
   std::byte* block = heap.Add(Bytes(100, std::byte{1}));
