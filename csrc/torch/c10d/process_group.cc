@@ -148,6 +148,10 @@ WorkPtr ProcessGroup::Run(const char* op, AdaptedCall adapted, Mode mode, Tensor
 
   Describe(call, op, adapted.inputs, like);
   if (has_results) CheckOutputs(call, op, adapted.inputs, adapted.outputs);
+  for (const StagingCopy& copy : adapted.staging) CheckMemory(op, "an input", copy.from);
+  if (adapted.deliver) {
+    for (const at::Tensor& result : results) CheckMemory(op, "an output", result);
+  }
   if (adapted.inputs.empty() && call.kind != Kind::kBarrier) return CompletedWork({});
   group_->communicator()->ThrowIfFailed();
   const Kind kind = call.kind;

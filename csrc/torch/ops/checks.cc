@@ -1,9 +1,12 @@
 #include "torch/ops/checks.h"
 
+#include <ATen/EmptyTensor.h>
+
 #include <array>
 #include <optional>
 
 #include "core/error.h"
+#include "torch/host/staging.h"
 #include "torch/ops/overlap.h"
 
 namespace xla_coll::pytorch {
@@ -22,6 +25,16 @@ std::optional<DType> FindByScalarType(at::ScalarType type) {
   return table.at(static_cast<size_t>(type));
 }
 
+constexpr const char* kLacksMemory =
+    "has no memory for its elements: its storage was freed or shrunk, or it is a ZeroTensor";
+
+bool LacksMemory(const at::Tensor& tensor) {
+  if (!IsHostMemory(tensor) || tensor.is_nested() || !tensor.has_storage()) return false;
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  return needed != 0 && (tensor._is_zerotensor() || tensor.storage().nbytes() < needed);
+}
+
 TensorSpec SpecOf(const at::Tensor& tensor, const at::Tensor& first, std::string_view op,
                   const char* name, size_t index) {
   const auto refuse = [&](const auto&... cause) {
@@ -31,6 +44,7 @@ TensorSpec SpecOf(const at::Tensor& tensor, const at::Tensor& first, std::string
   if (tensor.device() != first.device()) {
     refuse("is on ", tensor.device(), ", but the call's first tensor is on ", first.device());
   }
+  if (LacksMemory(tensor)) refuse(kLacksMemory);
   const std::optional<DType> dtype = FindByScalarType(tensor.scalar_type());
   if (!dtype) {
     refuse("has dtype ", c10::getDtypeNames(tensor.scalar_type()).first,
@@ -61,6 +75,10 @@ std::string Derivation(const Call& call) {
 }
 
 }  // namespace
+
+void CheckMemory(std::string_view op, const char* name, const at::Tensor& tensor) {
+  if (LacksMemory(tensor)) Refuse(op, ": ", name, " of shape ", tensor.sizes(), " ", kLacksMemory);
+}
 
 void Describe(Call& call, std::string_view op, const Tensors& inputs, const Tensors& like) {
   if (!inputs.empty() || !like.empty()) {

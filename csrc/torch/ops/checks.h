@@ -15,6 +15,10 @@ using Tensors = std::vector<at::Tensor>;
 // Whether the results of a kind are shaped like tensors that the caller gives.
 constexpr bool TakesLike(Kind kind) { return kind == Kind::kRecv || kind == Kind::kAllToAllUneven; }
 
+// Refuses a host tensor whose elements lie outside its storage. The functions below do so too, so
+// it is for a tensor that is only copied to or from those of a call.
+void CheckMemory(std::string_view op, const char* name, const at::Tensor& tensor);
+
 // Fills in the call's tensors, and validates it.
 void Describe(Call& call, std::string_view op, const Tensors& inputs, const Tensors& like);
 

@@ -116,6 +116,33 @@ def test_host_tensors_that_cannot_be_sent_or_written_are_refused(workers):
     workers(2).run(run)
 
 
+@pytest.mark.parametrize("bytes_left", [0, 4, None], ids=["freed", "shrunk", "ZeroTensor"])
+def test_host_tensors_without_memory_are_refused(workers, bytes_left):
+    def run():
+        bad, good = torch.ones(2), torch.ones(2)
+        calls = [
+            lambda: dist.all_reduce(bad),
+            lambda: dist.all_reduce(bad, async_op=True),
+            lambda: dist.all_gather_into_tensor(bad, torch.ones(1)),
+            lambda: dist.all_gather([good, bad], torch.ones(2)),
+            lambda: dist.reduce_scatter(torch.ones(2), [good, bad]),
+            lambda: dist.send(bad, 1),
+            lambda: dist.recv(bad, 1),
+        ]
+        if bytes_left is None:
+            bad = torch._efficientzerotensor(2)
+        else:
+            bad.untyped_storage().resize_(bytes_left)
+            calls.append(lambda: ops.all_reduce_coalesced([bad]))
+        for call in calls if dist.get_rank() == 0 else []:
+            with pytest.raises(ValueError, match="has no memory for its elements"):
+                call()
+        dist.all_reduce(good)
+        assert good.tolist() == [2, 2]
+
+    workers(2).run(run)
+
+
 def test_a_rank_outside_the_group_is_refused(workers):
     def run():
         group = subgroup(0)
