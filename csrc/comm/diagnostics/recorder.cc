@@ -79,7 +79,7 @@ std::vector<Recorder::Record> Recorder::Records() {
 }
 
 std::vector<Recorder::Record> Recorder::InWallTime() const {
-  const Moment now;
+  const Moment now{};
   std::vector<Record> records;
   for (uint64_t number = count_ - std::min(count_, kCapacity); number < count_; ++number) {
     Record& record = records.emplace_back(records_[number % kCapacity]);

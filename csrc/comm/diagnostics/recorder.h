@@ -53,7 +53,7 @@ class Recorder {
   std::vector<Record> InWallTime() const;
   std::string ToJson(const std::string& reason) const;
 
-  const Moment origin_;
+  const Moment origin_{};
   std::mutex mutex_;
   std::vector<Record> records_ = std::vector<Record>(kCapacity);  // with their times in ticks
   uint64_t count_ = 0;
