@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,8 @@ struct GroupInfo {
   // For each member, the lowest rank that it shares memory with. That rank leads its host.
   std::vector<GroupRank> leaders;
   std::vector<Port> ports;  // of each member
+  // Of each member that knew its own when the group was made.
+  std::vector<std::optional<ReplicaId>> replicas;
 
   int size() const { return static_cast<int>(members.size()); }
   GroupRank leader() const { return leaders[rank]; }

@@ -37,6 +37,8 @@ void Registry::Add(const std::shared_ptr<Group>& group, bool is_default) {
   const std::lock_guard lock(mutex_);
   groups_[group->info().name] = group;
   if (is_default) groups_[""] = group;
+  int number = 0;
+  while (!groups_.try_emplace(group->alias_ = "#" + std::to_string(number), group).second) ++number;
 }
 
 void Registry::Remove(Group& group) {
@@ -62,7 +64,7 @@ std::vector<std::shared_ptr<Group>> Registry::All() const {
   const std::lock_guard lock(mutex_);
   std::vector<std::shared_ptr<Group>> all;
   for (const auto& [name, group] : groups_) {
-    if (!name.empty()) all.push_back(group);
+    if (name == group->info().name) all.push_back(group);
   }
   return all;
 }

@@ -23,6 +23,9 @@ class Group {
   virtual ~Group() = default;
 
   const GroupInfo& info() const { return info_; }
+  // A second name, for graphs. It passes to a later group once this one is removed, so a program
+  // that keeps making and destroying groups does not keep compiling.
+  const std::string& alias() const { return alias_; }
 
   // Throws CommError if the group was removed, or is inherited.
   std::shared_ptr<Communicator> communicator() const;
@@ -36,6 +39,7 @@ class Group {
   friend class Registry;
 
   GroupInfo info_;
+  std::string alias_;
   std::weak_ptr<Communicator> communicator_;
   std::shared_ptr<Communicator> owned_;  // guarded by the registry's mutex
   bool inherited_ = false;
@@ -48,7 +52,8 @@ class Registry {
 
   static Registry& Get();
 
-  // No other group may have its name. The default group is also found under "".
+  // No other group may have its name. It is also found under its alias, and the default group
+  // under "".
   void Add(const std::shared_ptr<Group>& group, bool is_default);
   // Leaves the group, unless it is inherited or was removed before. The caller must hold it.
   void Remove(Group& group);

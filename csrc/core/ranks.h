@@ -8,13 +8,16 @@ namespace xla_coll {
 // A position within one group, which also indexes that group's tables.
 using GroupRank = int;
 
-// A rank of the whole job, which is also its XLA replica id. It converts to nothing implicitly,
-// so it cannot be used as a position by mistake.
+// A rank of the whole job. It converts to nothing implicitly, so it cannot be used as a position by
+// mistake.
 enum class GlobalRank : int32_t {};
 
 inline std::ostream& operator<<(std::ostream& out, GlobalRank rank) {
   return out << static_cast<int32_t>(rank);
 }
+
+// The number by which HLO names a process's device. A launcher's ranks need not follow it.
+using ReplicaId = int64_t;
 
 // In place of a source rank: take the first message from anyone.
 inline constexpr GroupRank kAnySource = -1;

@@ -18,9 +18,11 @@ void Group::MakeRoomFor(std::string_view name, Role role) {
 }
 
 std::shared_ptr<Group> Group::Open(std::shared_ptr<comm::Communicator> communicator, int world_size,
-                                   Role role) {
-  auto group = std::make_shared<Group>(std::move(communicator), world_size, role);
+                                   Role role, const c10::intrusive_ptr<c10d::Store>& store) {
+  auto group = std::make_shared<Group>(std::move(communicator), world_size, role, store);
   Registry::Get().Add(group, role == Role::kDefault);
+  // Another thread may have started XLA while the ranks met.
+  if (const auto own = Device::KnownReplica()) group->replicas_.Publish(group->info(), *own);
   return group;
 }
 

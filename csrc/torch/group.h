@@ -8,6 +8,7 @@
 #include "comm/registry.h"
 #include "torch/host/host_queue.h"
 #include "torch/host/waiter_threads.h"
+#include "torch/lazy/replicas.h"
 
 namespace xla_coll::pytorch {
 
@@ -21,7 +22,8 @@ class Group final : public comm::Group {
   static void MakeRoomFor(std::string_view name, Role role);
   // Registers the group until it is closed.
   static std::shared_ptr<Group> Open(std::shared_ptr<comm::Communicator> communicator,
-                                     int world_size, Role role);
+                                     int world_size, Role role,
+                                     const c10::intrusive_ptr<c10d::Store>& store);
   // Null if there is none. The default group is "".
   static std::shared_ptr<Group> Find(std::string_view name);
   // Throws ArgumentError, starting with `op`, if there is none.
@@ -29,11 +31,16 @@ class Group final : public comm::Group {
   static std::vector<std::shared_ptr<Group>> Implicit();
   static void CloseAll();
 
-  Group(std::shared_ptr<comm::Communicator> communicator, int world_size, Role role)
-      : comm::Group(std::move(communicator)), world_size_(world_size), role_(role) {}
+  Group(std::shared_ptr<comm::Communicator> communicator, int world_size, Role role,
+        const c10::intrusive_ptr<c10d::Store>& store)
+      : comm::Group(std::move(communicator)),
+        world_size_(world_size),
+        role_(role),
+        replicas_(store) {}
 
   int world_size() const { return world_size_; }
   Role role() const { return role_; }
+  Replicas& replicas() { return replicas_; }
   // Throws CommError if the group is inherited.
   HostQueue& queue();
   WaiterThreads& waiters() { return waiters_; }
@@ -49,6 +56,7 @@ class Group final : public comm::Group {
  private:
   int world_size_;
   Role role_;
+  Replicas replicas_;
   std::atomic<bool> closed_ = false;
   std::shared_ptr<HostQueue> queue_ = std::make_shared<HostQueue>();
   WaiterThreads waiters_;

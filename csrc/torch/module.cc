@@ -66,19 +66,20 @@ void BindGroups(py::module_& module) {
       [](const c10::intrusive_ptr<c10d::Store>& store, std::string name,
          const std::vector<int>& ranks, GroupRank rank, int world_size, Group::Role role,
          std::chrono::milliseconds timeout, bool share_memory, std::string host_label,
-         decltype(GroupOptions::make_gloo) make_gloo) {
+         std::optional<ReplicaId> replica, decltype(GroupOptions::make_gloo) make_gloo) {
+        const std::optional<ReplicaId> known = Device::KnownReplica();
         const GroupOptions options{std::move(name),
                                    ToGlobal(ranks),
                                    rank,
                                    world_size,
                                    role,
                                    timeout,
-                                   {share_memory, std::move(host_label)},
+                                   {share_memory, std::move(host_label), known ? known : replica},
                                    std::move(make_gloo)};
         return c10::make_intrusive<ProcessGroup>(store, Connect(store, options), timeout);
       },
       "store"_a, "name"_a, "ranks"_a, "rank"_a, "world_size"_a, "role"_a, "timeout"_a,
-      "share_memory"_a, "host_label"_a, "make_gloo"_a, WithoutGil());
+      "share_memory"_a, "host_label"_a, "replica"_a, "make_gloo"_a, WithoutGil());
   module.def("has_group", [](const std::string& name) { return Group::Find(name) != nullptr; });
   module.def("group_ranks", [](const std::string& name) {
     const auto group = Group::Resolve(name, "group_ranks");
@@ -186,14 +187,20 @@ void BindRuntime(py::module_& module) {
   // The module of a call, given in the form of Serialize, for checking it with other XLA builds.
   module.def(
       "lower",
-      [](const std::string& call, const std::vector<int>& ranks, int world_size, GroupRank rank,
-         int64_t capacity) {
+      [](const std::string& call, std::vector<ReplicaId> replicas, int replica_count,
+         GroupRank rank, int64_t capacity, bool pin_layout, bool reduces_in_float32) {
         const Call parsed = ParseCall(call);
-        const lowering::Target target{"", ToGlobal(ranks), world_size, rank, capacity};
+        const lowering::Target target{.replicas = std::move(replicas),
+                                      .replica_count = replica_count,
+                                      .rank = rank,
+                                      .capacity = capacity,
+                                      .pin_layout = pin_layout,
+                                      .reduces_in_float32 = reduces_in_float32};
         lowering::RequirePortable(parsed, target);
         return py::bytes(lowering::Lower(parsed, target));
       },
-      "call"_a, "ranks"_a, "world_size"_a, "rank"_a = 0, "capacity"_a = 0);
+      "call"_a, "replicas"_a, "replica_count"_a, "rank"_a = 0, "capacity"_a = 0,
+      "pin_layout"_a = false, "reduces_in_float32"_a = false);
 }
 
 }  // namespace

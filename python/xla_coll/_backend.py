@@ -80,6 +80,7 @@ def connect(
         timeout=timeout,
         share_memory=_settings.share_memory(),
         host_label=_settings.host_label(),
+        replica=_runtime.rehearsed_replica(),
         make_gloo=lambda store: dist.ProcessGroupGloo(store, rank, len(ranks), connect_timeout),
     )
 

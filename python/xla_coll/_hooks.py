@@ -25,6 +25,7 @@ _INSTALLERS = {
     "_xla.runtime:install": [_TORCH_XLA],
     "_xla.launching.late_ranks:install": [_TORCH_XLA],
     "_xla.launching.spawn:install": [_TORCH_XLA],
+    "_xla.replicas:install": [_TORCH_XLA],
     "_xla.graph:install": [_TORCH_XLA],
     "_xla.functional_kernels:install": [_TORCH_XLA],
     "_xla.openxla:install": [_TORCH_XLA],

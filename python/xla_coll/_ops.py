@@ -2,7 +2,8 @@
 
 Each takes one tensor or a list, and answers in kind. Ranks are ranks within `group`. With `out`,
 the results are written there. With `bucket_cap_mb`, a list is cut into calls whose inputs take at
-most that many MiB. `pin_layout` has no effect, since layouts are always fixed.
+most that many MiB. With `pin_layout`, an accelerator gets the arrays with their axes and in a fixed
+layout, and not flat.
 """
 
 from collections.abc import Sequence
@@ -31,7 +32,7 @@ def all_gather_coalesced(
     pin_layout: bool = False,
 ) -> Tensors:
     """Concatenates all ranks' tensors along `dim`. 0-d tensors stack into a vector."""
-    return _call("all_gather_coalesced", inputs, [dim], group, out, bucket_cap_mb)
+    return _call("all_gather_coalesced", inputs, [dim], group, out, bucket_cap_mb, pin_layout)
 
 
 def reduce_scatter_coalesced(
@@ -46,7 +47,7 @@ def reduce_scatter_coalesced(
 ) -> Tensors:
     """Reduces all ranks' tensors, and gives each rank its part along `dim`."""
     args = [reduction_name(op), dim]
-    return _call("reduce_scatter_coalesced", inputs, args, group, out, bucket_cap_mb)
+    return _call("reduce_scatter_coalesced", inputs, args, group, out, bucket_cap_mb, pin_layout)
 
 
 def all_to_all_coalesced(
@@ -61,7 +62,7 @@ def all_to_all_coalesced(
 ) -> Tensors:
     """Sends each rank its part along `split_dim`, and joins what arrives along `concat_dim`."""
     args = [split_dim, concat_dim]
-    return _call("all_to_all_coalesced", inputs, args, group, out, bucket_cap_mb)
+    return _call("all_to_all_coalesced", inputs, args, group, out, bucket_cap_mb, pin_layout)
 
 
 def all_reduce_coalesced(
@@ -75,7 +76,7 @@ def all_reduce_coalesced(
 ) -> Tensors:
     """Reduces all ranks' tensors, with the same result on every rank."""
     args = [reduction_name(op)]
-    return _call("all_reduce_coalesced", inputs, args, group, out, bucket_cap_mb)
+    return _call("all_reduce_coalesced", inputs, args, group, out, bucket_cap_mb, pin_layout)
 
 
 def broadcast_coalesced(
@@ -88,7 +89,7 @@ def broadcast_coalesced(
     pin_layout: bool = False,
 ) -> Tensors:
     """Gives every rank the root's tensors. Those of the other ranks give only shapes."""
-    return _call("broadcast_coalesced", inputs, [root], group, out, bucket_cap_mb)
+    return _call("broadcast_coalesced", inputs, [root], group, out, bucket_cap_mb, pin_layout)
 
 
 def reduce_coalesced(
@@ -103,7 +104,7 @@ def reduce_coalesced(
 ) -> Tensors:
     """Reduces all ranks' tensors on the root. The other ranks get zeros."""
     args = [root, reduction_name(op)]
-    return _call("reduce_coalesced", inputs, args, group, out, bucket_cap_mb)
+    return _call("reduce_coalesced", inputs, args, group, out, bucket_cap_mb, pin_layout)
 
 
 def gather_coalesced(
@@ -117,7 +118,7 @@ def gather_coalesced(
     pin_layout: bool = False,
 ) -> Tensors:
     """Concatenates all ranks' tensors along `dim` on the root. The other ranks get zeros."""
-    return _call("gather_coalesced", inputs, [root, dim], group, out, bucket_cap_mb)
+    return _call("gather_coalesced", inputs, [root, dim], group, out, bucket_cap_mb, pin_layout)
 
 
 def scatter_coalesced(
@@ -131,7 +132,7 @@ def scatter_coalesced(
     pin_layout: bool = False,
 ) -> Tensors:
     """Gives each rank its part of the root's tensors. Those of the other ranks give only shapes."""
-    return _call("scatter_coalesced", inputs, [root, dim], group, out, bucket_cap_mb)
+    return _call("scatter_coalesced", inputs, [root, dim], group, out, bucket_cap_mb, pin_layout)
 
 
 def permute_coalesced(
@@ -146,7 +147,7 @@ def permute_coalesced(
 ) -> Tensors:
     """Sends from `sources[i]` to `targets[i]`. A rank that is no target gets zeros."""
     args = [sources, targets]
-    return _call("permute_coalesced", inputs, args, group, out, bucket_cap_mb)
+    return _call("permute_coalesced", inputs, args, group, out, bucket_cap_mb, pin_layout)
 
 
 def all_to_all_uneven(
@@ -157,7 +158,7 @@ def all_to_all_uneven(
     pin_layout: bool = False,
 ) -> Sequence[Tensor]:
     """Sends `inputs[r]` to rank `r`, and returns what it sent here, shaped like `like[r]`."""
-    return _call("all_to_all_uneven", inputs, [like], group, None, None)
+    return _call("all_to_all_uneven", inputs, [like], group, pin_layout=pin_layout)
 
 
 def all_to_all_ragged(
@@ -167,7 +168,7 @@ def all_to_all_ragged(
 
     Returns the rows that arrived, in the same form and padded with zeros, and their counts.
     """
-    results = _call("all_to_all_ragged", [rows, counts], [], group, None, None)
+    results = _call("all_to_all_ragged", [rows, counts], [], group, pin_layout=pin_layout)
     return results[0], results[1]
 
 
@@ -180,7 +181,7 @@ def recv(like: Tensors, src: int, tag: int = 0, group: Group = None) -> Tensors:
     """Returns what rank `src` sent, which must have the shapes and dtypes of `like`."""
     if src < 0:
         raise ValueError(f"recv: src is {src}; to receive from any rank, use dist.recv")
-    return _call("recv", like, [src, tag], group, None, None)
+    return _call("recv", like, [src, tag], group)
 
 
 def reduction_name(op: Op) -> str:
@@ -238,8 +239,9 @@ def _call(
     inputs: Tensors,
     args: list[Any],
     group: Group,
-    out: Tensors | None,
-    bucket_cap_mb: float | None,
+    out: Tensors | None = None,
+    bucket_cap_mb: float | None = None,
+    pin_layout: bool = False,
 ) -> Tensors:
     args = [*args, _group_name(name, group)]
     lists = [_as_list(inputs)]
@@ -253,9 +255,10 @@ def _call(
         lists[1] = _protected(lists[1], lists[0], args[-1])
 
     op = getattr(torch.ops.xla_coll, name).default
+    options = {"pin_layout": pin_layout} if pin_layout else {}  # a keyword slows a small call
     results: list[Tensor] = []
     for bucket in buckets:
-        results += op(*[each[bucket] for each in lists], *args) or []
+        results += op(*[each[bucket] for each in lists], *args, **options) or []
     if out is not None:
         return out
     return results[0] if isinstance(inputs, Tensor) else results

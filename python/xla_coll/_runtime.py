@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from . import _settings
+
 DEVICE_TYPE = "XLACOLL"  # the value of PJRT_DEVICE that names our runtime
 # How torchrun, Open MPI, MPICH and srun tell the number of ranks.
 _SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -47,6 +49,12 @@ def select_from_launcher() -> None:
     place = launcher_place()
     if place is not None and place != _launcher_place_seen:
         select(*place)
+
+
+def rehearsed_replica() -> int | None:
+    """The replica that a rehearsal makes of this process, unless XLA has started already."""
+    is_rehearsal = _settings.lowering() == "portable" and not accelerator()
+    return _place.rank if is_rehearsal and _place else None
 
 
 def launcher_place() -> Place | None:

@@ -66,16 +66,17 @@ class Networks {
 struct Address {
   std::string socket;  // reaching it proves that a file can be passed
   Port port = 0;
+  ReplicaId replica = -1;  // if it is not known
   std::vector<uint64_t> networks;
   std::string host_label;
 
   std::string Text() const {
-    return Cat(socket, " ", port, " ", Join(networks, " "), " :", host_label);
+    return Cat(socket, " ", port, " ", replica, " ", Join(networks, " "), " :", host_label);
   }
   static Address Parse(const std::string& text) {
     Address address{.host_label = text.substr(text.find(':') + 1)};
     std::istringstream words(text);
-    words >> address.socket >> address.port;
+    words >> address.socket >> address.port >> address.replica;
     for (uint64_t id = 0; words >> id;) address.networks.push_back(id);
     return address;
   }
@@ -134,12 +135,15 @@ Transports Rendezvous(GroupInfo& group, Store& store, const Locality& locality,
     Address address{Cat("xla_coll.", random(), ".", random(), ".", random()), Network::NewPort()};
     for (const auto& network : networks) address.networks.push_back(network->id());
     address.host_label = locality.host_label;
+    address.replica = locality.replica.value_or(-1);
     if (locality.share_memory) listener = Listen(address.socket);
     return address.Text();
   };
   std::vector<Address> addresses;
   for (const std::string& text : roll_call.Begin(own_address)) {
-    group.ports.push_back(addresses.emplace_back(Address::Parse(text)).port);
+    const Address& address = addresses.emplace_back(Address::Parse(text));
+    group.ports.push_back(address.port);
+    group.replicas.push_back(address.replica < 0 ? std::nullopt : std::optional(address.replica));
   }
 
   Descriptor to_leader;

@@ -16,6 +16,7 @@ struct Locality {
   bool share_memory = true;
   // Ranks share memory only if they can, and their labels are equal.
   std::string host_label;
+  std::optional<ReplicaId> replica;
 };
 
 // Connects all ranks of the group. It gets a function that exchanges a text among them, which they
@@ -28,9 +29,9 @@ struct Transports {
   std::shared_ptr<Network> network;      // if the group spans hosts
 };
 
-// Fills in the group's id, leaders and ports. It makes a wire only if the group spans hosts, and no
-// network of an existing group connects its members. Throws CommError naming the ranks that did not
-// come, or the one that failed.
+// Fills in the group's id, leaders, ports and replicas. It makes a wire only if the group spans
+// hosts, and no network of an existing group connects its members. Throws CommError naming the
+// ranks that did not come, or the one that failed.
 Transports Rendezvous(GroupInfo& group, Store& store, const Locality& locality,
                       const MakeWire& make_wire, Patience patience);
 

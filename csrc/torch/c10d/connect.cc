@@ -46,7 +46,7 @@ std::shared_ptr<Group> Connect(const c10::intrusive_ptr<c10d::Store>& store,
   return Group::Open(
       std::make_shared<comm::Communicator>(std::move(info), std::move(memory), std::move(network),
                                            options.timeout, HasDied),
-      options.world_size, options.role);
+      options.world_size, options.role, store);
 }
 
 }  // namespace xla_coll::pytorch

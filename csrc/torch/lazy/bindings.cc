@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "torch/group.h"
 #include "torch/lazy/mesh.h"
 #include "torch/lazy/order.h"
 #include "torch/lazy/read_hooks.h"
@@ -24,20 +25,20 @@ void BindLazyGraph(py::module_& module) {
          const decltype(LazyGraph::separate_clones)& separate_clones,
          const decltype(LazyGraph::calls_module)& calls_module,
          const decltype(LazyGraph::is_eager)& is_eager, const decltype(LazyGraph::launch)& launch,
-         const decltype(LazyGraph::wait)& wait,
+         const decltype(LazyGraph::wait)& wait, const decltype(LazyGraph::read_token)& read_token,
          const decltype(LazyGraph::thread_is_running)& thread_is_running) {
         const auto define_from_bytes = [define](const std::string& name, const std::string& bytes) {
           const py::gil_scoped_acquire gil;
           return define(name, py::bytes(bytes));
         };
-        LazyGraph::Get() = {define_from_bytes, upload,          element_types,
-                            needs_computing,   separate_clones, calls_module,
-                            is_eager,          launch,          wait,
-                            thread_is_running};
+        LazyGraph::Get() = {define_from_bytes, upload,           element_types,
+                            needs_computing,   separate_clones,  calls_module,
+                            is_eager,          launch,           wait,
+                            read_token,        thread_is_running};
         InstallReadHooks();
       },
       py::kw_only(), "define"_a, "upload"_a, "element_types"_a, "needs_computing"_a,
-      "separate_clones"_a, "calls_module"_a, "is_eager"_a, "launch"_a, "wait"_a,
+      "separate_clones"_a, "calls_module"_a, "is_eager"_a, "launch"_a, "wait"_a, "read_token"_a,
       "thread_is_running"_a);
   module.def(
       "attach_mesh",
@@ -46,6 +47,22 @@ void BindLazyGraph(py::module_& module) {
         Mesh::Get() = {device_groups, are_shards};
       },
       py::kw_only(), "device_groups"_a, "are_shards"_a);
+  using DeviceFields = std::tuple<ReplicaId, int, bool>;
+  module.def("attach_device", [](const std::function<DeviceFields(const std::string&)>& describe) {
+    Device::SetSource([describe](const std::string& op) {
+      const auto [replica, count, reduces_in_float32] = describe(op);
+      return Device{replica, count, reduces_in_float32};
+    });
+  });
+  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+  module.def("publish_replica", [] { Device::Get("torch_xla.device"); }, WithoutGil());
+  module.def(
+      "group_replicas",
+      [](const std::string& name, const std::string& op) {
+        const auto group = Group::Resolve(name, op);
+        return group->replicas().Get(*group->communicator(), op);
+      },
+      WithoutGil());
   module.def("results_in_manual_region", [](const py::bytes& serialized) {
     return spmd::CheckRegions(hlo::Module::Parse(std::string_view(serialized)));
   });
@@ -70,6 +87,7 @@ void BindLazyGraph(py::module_& module) {
       .def("end", &Capture::End)
       .def_property_readonly("was_read", &Capture::was_read)
       .def("replay", &Capture::Replay)
+      .def_static("replayed", &Capture::Replayed)
       .def("resume", &Capture::Resume, "trips"_a, "token"_a, "first"_a = std::nullopt);
 }
 

@@ -30,6 +30,8 @@ struct LazyGraph {
   std::function<void()> launch;
   // Waits for all that was started.
   std::function<void()> wait;
+  // The value of an ordering token that was launched; 0 if its graph failed or was discarded.
+  std::function<int32_t(const at::Tensor&)> read_token;
   // Whether the Python thread of that identifier has yet to end.
   std::function<bool(unsigned long)> thread_is_running;
 

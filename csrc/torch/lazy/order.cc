@@ -6,6 +6,9 @@
 
 #include "comm/registry.h"
 #include "core/error.h"
+#include "torch/errors.h"
+#include "torch/group.h"
+#include "torch/lazy/device_checks.h"
 #include "torch/lazy/owner.h"
 #include "xla/lowering/lower.h"
 #include "xla/order/call_log.h"
@@ -38,6 +41,7 @@ class Order {
   bool WasUsed() const { return process_ != 0 && process_ == getpid(); }
   bool MayBePending() const { return owner_.exists() && WasUsed(); }
   Owner& owner() { return owner_; }
+  DeviceChecks& checks() { return checks_; }
 
   // Makes this thread the owner, or fails the groups of the `calls` that it was about to make.
   void Claim(std::string_view subject, std::span<const OrderedCall> calls = {}) {
@@ -64,7 +68,10 @@ class Order {
   }
 
   Capture* capture() const { return captures_.empty() ? nullptr : captures_.back(); }
-  void Push(Capture& capture) { captures_.push_back(&capture); }
+  void Push(Capture& capture) {
+    if (captures_.empty() && !IsPending()) is_pinned_.reset();
+    captures_.push_back(&capture);
+  }
   void Pop(const Capture& capture) { std::erase(captures_, &capture); }
 
   // The token that the next call takes; undefined if it is the first of its graph.
@@ -97,8 +104,24 @@ class Order {
     return true;
   }
 
-  void Count(const OrderedCall& call) const {
+  // XLA refuses a graph with both pinned and unpinned collectives, so they go into different ones.
+  void KeepPinningApart(const OrderedCall& call) {
+    if (!call.is_pinned) return;
+    if (capture() == nullptr && !IsPending()) is_pinned_.reset();
+    if (is_pinned_ && is_pinned_ != call.is_pinned) {
+      if (capture() != nullptr) {
+        Refuse(Info(call.kind).name, ": pin_layout is ", *call.is_pinned ? "True" : "False",
+               ", unlike that of an earlier call in the graph of ", capture()->subject_,
+               ", and XLA compiles no graph with both");
+      }
+      Launch();
+    }
+    is_pinned_ = call.is_pinned;
+  }
+
+  void Count(const OrderedCall& call) {
     if (capture() != nullptr) return capture()->calls_.push_back(call);
+    if (call.mistake_bit != 0) checks_.Expect(call.mistake_bit, call.group);
     if (call.key == 0 || !pjrt::PluginIsRunning()) return;
     order::CallLog::Get().Append(call.key, call.kind, comm::Registry::Get().Find(call.group));
   }
@@ -106,10 +129,13 @@ class Order {
   void Launch() {
     if (capture() != nullptr) return;
     if (IsPending()) Graph().launch();
-    pending_.reset();
+    Synced();
   }
 
-  void Synced() { pending_.reset(); }
+  void Synced() {
+    is_pinned_.reset();
+    checks_.Launched(std::exchange(pending_, {}));
+  }
   void Continue(at::Tensor token) { pending_ = std::move(token); }
 
   [[noreturn]] void RefuseRead() const {
@@ -129,6 +155,8 @@ class Order {
   at::Tensor pending_;              // the latest token of the lazy graph
   std::vector<Capture*> captures_;  // the innermost last
   LazyGraph::Module mark_;
+  std::optional<bool> is_pinned_;  // as the calls of the graph that is being traced are
+  DeviceChecks checks_;
 };
 
 std::optional<Tensors> AppendCall(const OrderedCall& call,
@@ -137,6 +165,7 @@ std::optional<Tensors> AppendCall(const OrderedCall& call,
   order.Claim(Info(call.kind).name, {&call, 1});
   const auto release = order.ReleaseWhenIdle();
   if (!order.Admits(call)) return std::nullopt;
+  order.KeepPinningApart(call);
   at::Tensor& token = order.Token();
   Tensors results = trace(token);
   token = std::move(results.back());
@@ -157,10 +186,14 @@ void LaunchLazyCollectives() {
 
 void FinishLazyCollectives() {
   LaunchLazyCollectives();
-  if (Order::Get().WasUsed()) Graph().wait();
+  if (!Order::Get().WasUsed()) return;
+  Graph().wait();
+  Order::Get().checks().Settle();
 }
 
-void ReadLazyTensors(const Tensors& tensors, const std::function<void()>& read) {
+namespace {
+
+void ReadInOrder(const Tensors& tensors, const std::function<void()>& read) {
   Order& order = Order::Get();
   // Without functionalization, a view can look computed while its base has changed.
   // NOLINTNEXTLINE(concurrency-mt-unsafe): torch_xla reads it the same way
@@ -181,6 +214,24 @@ void ReadLazyTensors(const Tensors& tensors, const std::function<void()>& read) 
   if (order.capture() != nullptr && Graph().calls_module(tensors)) order.RefuseRead();
   order.Launch();
   read();
+}
+
+// Portable HLO names the replicas that its group had when it was traced.
+void RequireSameReplicas(const OrderedCall& call) {
+  if (call.replicas.empty()) return;
+  const std::string_view op = Info(call.kind).name;
+  const auto group = Group::Resolve(call.group, op);
+  if (group->replicas().Get(*group->communicator(), op) == call.replicas) return;
+  Refuse(op, ": the graph was compiled for other members of group '", call.group,
+         "'; call torch.compiler.reset()");
+}
+
+}  // namespace
+
+void ReadLazyTensors(const Tensors& tensors, const std::function<void()>& read) {
+  ReadInOrder(tensors, read);
+  if (!Order::Get().WasUsed()) return;
+  if (const auto mistake = Order::Get().checks().Settle()) throw GroupFailure(*mistake);
 }
 
 void SyncLazyTensors(const std::function<void()>& sync) {
@@ -229,11 +280,14 @@ at::Tensor Capture::Replay() const {
   if (order.capture() != nullptr) {
     Refuse(subject_, " with collectives cannot run inside ", order.capture()->subject_);
   }
+  std::ranges::for_each(calls_, RequireSameReplicas);
   order.Launch();
   at::Tensor token = NewToken();
   for (const OrderedCall& call : calls_) order.Count(call);
   return token;
 }
+
+void Capture::Replayed(const at::Tensor& token) { Order::Get().checks().Launched(token); }
 
 void Capture::Resume(int64_t trips, const at::Tensor& token,
                      const std::optional<at::Tensor>& first) const {

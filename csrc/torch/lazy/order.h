@@ -20,6 +20,10 @@ struct OrderedCall {
   Kind kind;
   std::string group;
   uint64_t key;  // of its intent, or 0 if no instruction will run it
+  // The rest is for portable HLO only.
+  std::vector<ReplicaId> replicas;  // of its group
+  std::optional<bool> is_pinned;    // empty for a call that cannot be
+  int32_t mistake_bit = 0;          // of the token, which it may set
 };
 
 // Adds a call. `trace` gets the token, and returns the call's results and last the new token.
@@ -68,6 +72,8 @@ class Capture {
 
   // For kGraph: counts the calls as made, and returns the token to run the graph on, next.
   at::Tensor Replay() const;
+  // Takes the last token of that run.
+  static void Replayed(const at::Tensor& token);
   // For kLoop: counts the calls of `trips` iterations as made, and goes on from the token that left
   // the loop. `first` is the token that entered it, if that came from StartGraph.
   void Resume(int64_t trips, const at::Tensor& token, const std::optional<at::Tensor>& first) const;

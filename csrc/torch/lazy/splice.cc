@@ -98,19 +98,22 @@ int64_t AgreeOnCapacity(Group& group, const Call& call) {
   return static_cast<int64_t>(largest);
 }
 
-lowering::Target TargetOf(Group& group, const Call& call) {
+lowering::Target TargetOf(Group& group, const Call& call, bool pin_layout) {
   const comm::GroupInfo& info = group.info();
-  lowering::Target target{info.name, info.members, group.world_size(), info.rank};
-  if (pjrt::PluginIsRunning()) {
-    const pjrt::Options& runtime = pjrt::PluginOptions();
-    target.is_portable = runtime.is_portable;
-    if (!target.is_portable) return target;
-    if (info.members[info.rank] != runtime.rank) {
-      Refuse(Info(call.kind).name, ": this process is rank ", info.members[info.rank],
-             " but replica ", runtime.rank, ", and portable HLO needs them to be the same");
+  lowering::Target target{.group = group.alias(), .rank = info.rank, .pin_layout = pin_layout};
+  if (pjrt::PluginIsRunning() && !pjrt::PluginOptions().is_portable) {
+    for (const GlobalRank each : info.members) {
+      target.replicas.push_back(static_cast<ReplicaId>(each));
     }
-    target.world_size = runtime.world_size;
+    target.replica_count = group.world_size();
+    target.is_portable = false;
+    return target;
   }
+  const std::string_view op = Info(call.kind).name;
+  const Device device = Device::Get(op);
+  target.replicas = group.replicas().Get(*group.communicator(), op);
+  target.replica_count = device.replica_count;
+  target.reduces_in_float32 = device.reduces_in_float32;
   lowering::RequirePortable(call, target);
   if (call.kind == Kind::kAllToAllUneven) target.capacity = AgreeOnCapacity(group, call);
   return target;
@@ -118,26 +121,36 @@ lowering::Target TargetOf(Group& group, const Call& call) {
 
 struct Lowered {
   LazyGraph::Module module;
-  OrderedCall ordered;
+  uint64_t key;  // as in OrderedCall
 };
 
 std::shared_ptr<const Lowered> LowerOnce(const Call& call, const lowering::Target& target) {
   static auto* modules = new Cache<Lowered>;  // never freed: it holds Python objects
   Hash hash = Hash().Add(call);
-  hash.AddAll(target.group).AddAll(target.members).Add(target.world_size).Add(target.rank);
-  hash.Add(target.capacity);
+  hash.AddAll(target.group).AddAll(target.replicas).Add(target.replica_count).Add(target.rank);
+  hash.Add(target.capacity).Add(target.pin_layout);
   return modules->Get(hash.value(), [&] {
     // A call that moves nothing has no instruction, so only its intent can run.
     const bool runs = !target.is_portable || lowering::HasInstructions(call);
-    OrderedCall ordered{call.kind, target.group, runs ? lowering::IntentOf(call, target).Key() : 0};
     const std::string name(Info(call.kind).name);
-    return Lowered{LazyGraph::Get().define(name, lowering::Lower(call, target)), ordered};
+    return Lowered{LazyGraph::Get().define(name, lowering::Lower(call, target)),
+                   runs ? lowering::IntentOf(call, target).Key() : 0};
   });
+}
+
+OrderedCall Ordered(const Group& group, Kind kind, lowering::Target target, uint64_t key) {
+  OrderedCall ordered{kind, group.info().name, key};
+  if (!target.is_portable) return ordered;
+  ordered.replicas = std::move(target.replicas);
+  if (kind != Kind::kPermute && !IsPointToPoint(kind)) ordered.is_pinned = target.pin_layout;
+  ordered.mistake_bit = lowering::MistakeBitOf(kind);
+  return ordered;
 }
 
 }  // namespace
 
-Tensors Splice(Group& group, Call call, const Tensors& inputs, const Tensors& like) {
+Tensors Splice(Group& group, Call call, const Tensors& inputs, const Tensors& like,
+               bool pin_layout) {
   const Tensors& typed = TakesLike(call.kind) ? like : inputs;
   XLA_COLL_PROFILE(call.kind, inputs.empty() ? like : inputs);
   // A message may have arrived before its group failed.
@@ -148,8 +161,10 @@ Tensors Splice(Group& group, Call call, const Tensors& inputs, const Tensors& li
     call.inputs[i].dtype = UsualType(inputs[i].scalar_type());
   for (size_t i = 0; i < like.size(); ++i) call.like[i].dtype = UsualType(like[i].scalar_type());
 
-  const auto lowered = LowerOnce(call, TargetOf(group, call));
-  std::optional<Tensors> traced = AppendCall(lowered->ordered, [&](const at::Tensor& token) {
+  lowering::Target target = TargetOf(group, call, pin_layout);
+  const auto lowered = LowerOnce(call, target);
+  const OrderedCall ordered = Ordered(group, call.kind, std::move(target), lowered->key);
+  std::optional<Tensors> traced = AppendCall(ordered, [&](const at::Tensor& token) {
     Tensors operands = InUsualTypes(inputs, call.inputs);
     operands.push_back(token);
     return lowered->module(operands);
@@ -176,7 +191,9 @@ Tensors SpliceManual(const lowering::DeviceGroups& groups, Call call, const Tens
   for (const Dims& group : groups) hash.AddAll(group);
   const auto module = modules->Get(hash.value(), [&] {
     const std::string name(Info(call.kind).name);
-    const std::string lowered = lowering::LowerManual(call, groups);
+    const std::string lowered = lowering::LowerManual(
+        call,
+        {.reduces_in_float32 = Device::Get(name).reduces_in_float32, .device_groups = groups});
     // Too slow for every call. Our runtime checks each graph again when it compiles it.
     if (!Mesh::Get().are_shards(inputs)) Refuse(name, ": ", spmd::kOutsideRegion);
     return LazyGraph::Get().define(name, lowered);

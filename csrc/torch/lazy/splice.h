@@ -9,7 +9,8 @@ namespace xla_coll::pytorch {
 class Group;
 
 // Adds a described call to the graph, and returns its results. `like` is as for Describe.
-Tensors Splice(Group& group, Call call, const Tensors& inputs, const Tensors& like);
+Tensors Splice(Group& group, Call call, const Tensors& inputs, const Tensors& like,
+               bool pin_layout);
 
 // The same among the devices of a Mesh. Throws ArgumentError unless `inputs` are in a manually
 // sharded region.

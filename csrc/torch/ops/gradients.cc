@@ -41,7 +41,8 @@ struct CollectiveBackward final : autograd::Node {
   std::string name() const override { return "XlaCollBackward"; }
 
   autograd::variable_list apply(autograd::variable_list&& gradients) override {
-    Request backward{Transpose(forward.call), forward.group};
+    Request backward{
+        .call = Transpose(forward.call), .group = forward.group, .pin_layout = forward.pin_layout};
     for (size_t i = 0; i < results.size(); ++i) {
       backward.inputs.push_back(gradients[i].defined()
                                     ? gradients[i]
@@ -89,7 +90,9 @@ Tensors CallWithGradient(Request request) {
     node->results.emplace_back(results[i]);
   }
   if (request.call.kind == Kind::kAllToAllRagged) node->received_counts = results[1];
-  node->forward = {std::move(request.call), std::move(request.group)};
+  node->forward = {.call = std::move(request.call),
+                   .group = std::move(request.group),
+                   .pin_layout = request.pin_layout};
   node->set_next_edges(autograd::collect_next_edges(inputs));
   autograd::set_history(differentiable, node);
   return results;

@@ -80,7 +80,7 @@ c10::IValue Load(const Request& request, Parameter parameter) {
     case Parameter::kPinLayout:
       break;
   }
-  return false;
+  return request.pin_layout;
 }
 
 struct Registered {
@@ -175,7 +175,8 @@ void Store(Request& request, const OpDefinition& op, size_t index, const c10::IV
     case Parameter::kGroup:
       request.group = value.toStringRef();
       return;
-    case Parameter::kPinLayout:  // layouts are always fixed
+    case Parameter::kPinLayout:
+      request.pin_layout = value.toBool();
       return;
   }
 }

@@ -32,6 +32,7 @@ struct Request {
   Tensors inputs;
   Tensors like;  // for an _out op, its outputs
   Tensors outputs;
+  bool pin_layout = false;
   std::vector<Dims> device_groups;  // in SPMD mode, once `group` is resolved
 
   // Null unless the parameter is a list of tensors.

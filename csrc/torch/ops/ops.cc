@@ -85,8 +85,9 @@ Tensors OnHost(const OpDefinition& op, Request& request) {
 // Adds the call of `checked` to the graph, on the tensors of `bare`.
 Tensors AddToGraph(Group* group, Request& checked, const Request& bare) {
   Call call = std::move(checked.call);
-  return group != nullptr ? Splice(*group, std::move(call), bare.inputs, bare.like)
-                          : SpliceManual(checked.device_groups, std::move(call), bare.inputs);
+  return group != nullptr
+             ? Splice(*group, std::move(call), bare.inputs, bare.like, checked.pin_layout)
+             : SpliceManual(checked.device_groups, std::move(call), bare.inputs);
 }
 
 Tensors OnXla(const OpDefinition& op, Request& request) {
@@ -153,6 +154,7 @@ Tensors Functionalize(const OpDefinition& op, Request& request) {
   };
   const bool replaces = std::ranges::any_of(request.outputs, is_wrapped);
   Request inner{request.call, request.group, Unwrapped(request.inputs), Unwrapped(request.like)};
+  inner.pin_layout = request.pin_layout;
   const at::AutoDispatchSkipFunctionalize below;
   if (!replaces) {
     inner.outputs = request.outputs;

@@ -171,13 +171,12 @@ Value Builder::Compare(const Value& left, const char* direction, const Value& ri
             Message().Add(field::kComparisonDirection, direction));
 }
 
-Value Builder::Mask(const Value& mask, const Value& value) {
+Value Builder::Select(const Value& mask, const Value& value, const Value& other) {
   Dims leading_axes;
   while (leading_axes.size() < mask.spec.dims.size()) {
     leading_axes.push_back(std::ssize(leading_axes));
   }
-  return Op("select", value.spec,
-            {Broadcast(mask, value.spec.dims, leading_axes), value, Full(value.spec, 0)});
+  return Op("select", value.spec, {Broadcast(mask, value.spec.dims, leading_axes), value, other});
 }
 
 Message Builder::Finish() {

@@ -67,12 +67,17 @@ class Builder {
   Value Convert(const Value& value, DType dtype);
   Value Bitcast(const Value& value, DType dtype);
   Value Reshape(const Value& value, Dims dims);
+  Value Flatten(const Value& value) { return Reshape(value, {Product(value.spec.dims)}); }
   Value Transpose(const Value& value, const Dims& order);
   Value Slice(const Value& value, size_t axis, int64_t start, int64_t size);
   Value Concatenate(const Values& values, size_t axis);
   Value Compare(const Value& left, const char* direction, const Value& right);
-  // `value` where `mask` holds, and zero bits elsewhere.
-  Value Mask(const Value& mask, const Value& value);
+  // `value` where `mask` holds, and `other` elsewhere. The axes of `mask` are the leading ones.
+  Value Select(const Value& mask, const Value& value, const Value& other);
+  // The same, with zero bits elsewhere.
+  Value Mask(const Value& mask, const Value& value) {
+    return Select(mask, value, Full(value.spec, 0));
+  }
 
   // The HloComputationProto whose root is the latest instruction.
   Message Finish();

@@ -1,7 +1,8 @@
 #include "xla/hlo/intent.h"
 
-#include <charconv>
+#include <iterator>
 #include <map>
+#include <sstream>
 
 #include "core/error.h"
 #include "core/hash.h"
@@ -14,7 +15,8 @@ using Attributes = std::map<std::string, std::string>;
 
 constexpr const char* kCallKey = "xla_coll_call";
 constexpr const char* kGroupKey = "xla_coll_group";
-constexpr const char* kRankKey = "xla_coll_rank";
+constexpr const char* kRoleKey = "xla_coll_role";
+constexpr const char* kReplicasKey = "xla_coll_replicas";
 constexpr const char* kFirstTokenKey = "xla_coll_first_token";
 
 Message ToFields(const Attributes& attributes) {
@@ -39,12 +41,16 @@ Attributes AttributesOf(const Message& instruction) {
 
 uint64_t Intent::Key() const {
   // It travels as a signed 64-bit attribute.
-  return Hash().AddAll(group).AddAll(Serialize(call)).Add(rank.value_or(-1)).value() >> 1 | 1;
+  return Hash().AddAll(group).AddAll(Serialize(call)).value() >> 1 | 1;
 }
 
 Message IntentFields(const Intent& intent) {
   Attributes attributes = {{kCallKey, Serialize(intent.call)}, {kGroupKey, intent.group}};
-  if (intent.rank) attributes[kRankKey] = std::to_string(*intent.rank);
+  if (const auto role = intent.role) {
+    attributes[kRoleKey] = Cat(role->reads ? "r" : "-", role->writes ? "w" : "-");
+  } else {
+    attributes[kReplicasKey] = Join(intent.replicas, " ");
+  }
   return ToFields(attributes);
 }
 
@@ -52,13 +58,11 @@ std::optional<Intent> ReadIntent(const Message& root) {
   Attributes attributes = AttributesOf(root);
   if (!attributes.contains(kCallKey)) return std::nullopt;
   Intent intent{attributes[kGroupKey], ParseCall(attributes[kCallKey])};
-  if (attributes.contains(kRankKey)) {
-    const std::string& text = attributes[kRankKey];
-    GroupRank rank = -1;
-    std::from_chars(text.data(), text.data() + text.size(), rank);
-    if (rank < 0 || rank >= intent.call.size) Refuse("malformed HLO: a call names rank ", text);
-    intent.rank = rank;
+  if (const auto role = attributes.find(kRoleKey); role != attributes.end()) {
+    intent.role = {role->second.starts_with('r'), role->second.ends_with('w')};
   }
+  std::istringstream replicas(attributes[kReplicasKey]);
+  intent.replicas.assign(std::istream_iterator<int64_t>(replicas), {});
   return intent;
 }
 

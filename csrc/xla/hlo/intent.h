@@ -10,13 +10,21 @@
 
 namespace xla_coll::hlo {
 
-// The call that a computation stands for.
+// The call that a computation stands for. It names neither a rank nor a live group, so all ranks
+// can share what is compiled from it, and so can the groups that take each other's place.
 struct Intent {
-  std::string group;
+  // Which of the call's buffers a rank touches.
+  struct Role {
+    bool reads = true;
+    bool writes = true;
+  };
+
+  std::string group;  // its alias in the registry
   Call call;
-  // Given only where our runtime will replace the computation. It then leaves out the buffers that
-  // this rank does not touch.
-  std::optional<GroupRank> rank;
+  // Given only where our runtime will replace the computation.
+  std::optional<Role> role;
+  // Given only where it will not: the replica of each rank of the group.
+  Dims replicas;
 
   // The same in the process that traces the call and in any that compiles it. Never zero.
   uint64_t Key() const;
@@ -24,6 +32,12 @@ struct Intent {
 
 // The ordering token: such a computation's last parameter and last result. It is never negative.
 inline TensorSpec TokenSpec() { return {DType::kS32, {1}}; }
+
+// HLO cannot raise an error. So a computation that finds a mistake sets one of these bits in the
+// token, where it stays until the host looks. A graph's first token is below them all.
+inline constexpr int32_t kBadCountBit = 1 << 29;
+inline constexpr int32_t kCrossedMessageBit = 1 << 30;
+inline constexpr int32_t kFirstTokenMask = kBadCountBit - 1;
 
 // The fields to give the root instruction.
 Message IntentFields(const Intent& intent);

@@ -9,15 +9,27 @@ namespace {
 
 namespace field = hlo::hlo_instruction;
 
-// Flat, since pinning this form of the instruction crashes XLA's CPU backend.
+// The form with an operand for each rank, which is the only one that XLA can pin.
+Value ExchangePinned(Context& context, const Value& flat) {
+  hlo::Builder& builder = context.builder();
+  const int64_t width = flat.spec.dims[0] / context.size();
+  Values rows;
+  for (int64_t rank = 0; rank < context.size(); ++rank) {
+    rows.push_back(builder.Slice(flat, 0, rank * width, width));
+  }
+  return builder.Concatenate(
+      builder.TupleOp("all-to-all", hlo::Specs(rows), hlo::Ids(rows), context.CollectiveFields()),
+      0);
+}
+
 Value ExchangeRows(Context& context, const Value& rows) {
   hlo::Builder& builder = context.builder();
   const auto exchange = [&](const Value& flat) {
+    if (context.is_pinned()) return ExchangePinned(context, flat);
     return builder.Op("all-to-all", flat.spec, {flat},
-                      context.CollectiveFields(/*pin_layout=*/false).Add(field::kDimensions, 0));
+                      context.CollectiveFields().Add(field::kDimensions, 0));
   };
-  const Value flat = builder.Reshape(rows, {Product(rows.spec.dims)});
-  return builder.Reshape(OrderSingle(context, flat, exchange), rows.spec.dims);
+  return builder.Reshape(OrderSingle(context, builder.Flatten(rows), exchange), rows.spec.dims);
 }
 
 }  // namespace
@@ -33,11 +45,7 @@ Values AllToAll(Context& context, const Values& inputs, int64_t split_dim, int64
   return context.PerDType(inputs, result_dims, [&](const Values& operands) {
     Values columns;
     for (const Value& operand : operands) {
-      const Dims& dims = operand.spec.dims;
-      const int64_t outer = Product(dims, 0, Axis(split_dim, dims.size()));
-      const int64_t width = Product(dims) / ranks;
-      const Value parts = builder.Reshape(operand, {outer, ranks, width / outer});
-      columns.push_back(builder.Reshape(builder.Transpose(parts, {1, 0, 2}), {ranks, width}));
+      columns.push_back(SplitIntoRows(builder, operand, split_dim, ranks));
     }
     const Value received = ExchangeRows(context, builder.Concatenate(columns, 1));
 
@@ -45,11 +53,9 @@ Values AllToAll(Context& context, const Values& inputs, int64_t split_dim, int64
     int64_t start = 0;
     for (const Value& operand : operands) {
       const Dims dims = result_dims(operand.spec.dims);
-      const int64_t outer = Product(dims, 0, Axis(concat_dim, dims.size()));
       const int64_t width = Product(dims) / ranks;
-      const Value parts =
-          builder.Reshape(builder.Slice(received, 1, start, width), {ranks, outer, width / outer});
-      results.push_back(builder.Transpose(parts, {1, 0, 2}));
+      const Value rows = builder.Slice(received, 1, start, width);
+      results.push_back(JoinRows(builder, rows, dims, concat_dim, ranks));
       start += width;
     }
     return results;
@@ -76,13 +82,6 @@ Values AllToAllUneven(Context& context, const Values& inputs, const std::vector<
     results.push_back(builder.Reshape(builder.Slice(row, 1, 0, Product(result.dims)), result.dims));
   }
   return results;
-}
-
-Value KeepCounted(hlo::Builder& builder, const Value& rows, const Value& counts) {
-  const Dims grid = {rows.spec.dims[0], rows.spec.dims[1]};
-  const Value position =
-      builder.Op("iota", {counts.spec.dtype, grid}, {}, hlo::Message().Add(field::kDimensions, 1));
-  return builder.Mask(builder.Compare(position, "LT", builder.Broadcast(counts, grid, {0})), rows);
 }
 
 }  // namespace xla_coll::lowering

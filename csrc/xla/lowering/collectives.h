@@ -10,11 +10,13 @@ Values AllGather(Context& context, const Values& inputs, int64_t dim);
 
 Values AllReduce(Context& context, const Values& inputs, Reduction reduction);
 Values ReduceScatter(Context& context, const Values& inputs, Reduction reduction, int64_t dim);
+// Whether those two only move their operands, and each rank combines what it gets.
+bool CombinesLocally(const Target& target, Reduction reduction, DType dtype);
 
 Values AllToAll(Context& context, const Values& inputs, int64_t split_dim, int64_t concat_dim);
 Values AllToAllUneven(Context& context, const Values& inputs, const std::vector<TensorSpec>& like);
-// Zeroes the rows past each count, in `rows` of shape [ranks, capacity, ...].
-Value KeepCounted(hlo::Builder& builder, const Value& rows, const Value& counts);
+// Takes its operands as they are, not in their carriers.
+Values AllToAllRagged(Context& context, const Call& call, const Value& rows, const Value& counts);
 
 Values Broadcast(Context& context, const Values& inputs, GroupRank root);
 Values Scatter(Context& context, const Values& inputs, GroupRank root, int64_t dim);
@@ -24,6 +26,6 @@ Values KeepOnRoot(Context& context, Values values, GroupRank root);
 Values Permute(Context& context, const Values& inputs, const std::vector<GroupRank>& sources,
                const std::vector<GroupRank>& targets);
 // A send or a receive: a permute with one pair. It has an instruction even if `values` are empty.
-Values Transfer(Context& context, Values values, GroupRank source, GroupRank target);
+Values Transfer(Context& context, const Call& call, const Values& values);
 
 }  // namespace xla_coll::lowering

@@ -64,13 +64,18 @@ hlo::Message AsManual(hlo::Message computation) {
       .AddAll(hlo::hlo_computation::kInstructions, instructions);
 }
 
+// Takes the elements as [first, second, rest], and puts them in the order [second, first, rest].
+Value SwapBlocks(hlo::Builder& builder, const Value& value, int64_t first, int64_t second) {
+  if (first == 1 || second == 1) return value;
+  const int64_t rest = Product(value.spec.dims) / (first * second);
+  return builder.Transpose(builder.Reshape(value, {first, second, rest}), {1, 0, 2});
+}
+
 }  // namespace
 
 Context::Context(std::string name, const Target& target)
     : target_(target), groups_(target.device_groups), builder_(std::move(name), next_id_) {
-  if (is_manual()) return;
-  Dims& replicas = groups_.emplace_back();
-  for (const GlobalRank member : target.members) replicas.push_back(static_cast<int64_t>(member));
+  if (!is_manual()) groups_ = {target.replicas};
 }
 
 Value Context::OwnId() {
@@ -83,11 +88,11 @@ Values Context::Variadic(std::string_view opcode, const std::vector<TensorSpec>&
   return builder_.TupleOp(opcode, results, hlo::Ids(operands), std::move(fields));
 }
 
-hlo::Message Context::CollectiveFields(bool pin_layout) const {
+hlo::Message Context::CollectiveFields() const {
   // XLA wants every replica in some group, so the other replicas fill groups of the same size.
   Dims replicas;
   for (const Dims& group : groups_) replicas.insert(replicas.end(), group.begin(), group.end());
-  for (int replica = 0; replica < target_.world_size && !is_manual(); ++replica) {
+  for (int replica = 0; replica < target_.replica_count && !is_manual(); ++replica) {
     if (std::ranges::count(groups_[0], replica) == 0) replicas.push_back(replica);
   }
   hlo::Message fields;
@@ -97,8 +102,7 @@ hlo::Message Context::CollectiveFields(bool pin_layout) const {
                hlo::Message().AddAll(hlo::replica_group::kReplicaIds, group));
     rest = rest.subspan(group.size());
   }
-  // All devices of a mesh run one graph, so they agree on layouts anyway.
-  if (pin_layout && !is_manual()) fields.Add(field::kConstrainLayout, 1);
+  if (is_pinned()) fields.Add(field::kConstrainLayout, 1);
   return fields;
 }
 
@@ -110,15 +114,27 @@ int64_t Context::Combiner(Reduction reduction, DType dtype) {
   return computations_.emplace_back(combiner.Finish()).Int(hlo::hlo_computation::kId);
 }
 
-Value Context::Fold(const Value& value, Reduction reduction) {
-  const auto& [dtype, dims] = value.spec;
-  if (dims[1] == 1) return builder_.Reshape(value, {dims[0], dims[2]});
-  Value identity = builder_.Full({dtype, {}}, 0);
-  if (reduction == Reduction::kBand) identity = builder_.Op("not", identity.spec, {identity});
-  return builder_.Op("reduce", {dtype, {dims[0], dims[2]}}, {value, identity},
-                     hlo::Message()
-                         .Add(field::kDimensions, 1)
-                         .Add(field::kCalledComputationIds, Combiner(reduction, dtype)));
+Value Context::Fold(Value rows, Reduction reduction) {
+  const char* opcode = Opcode(reduction, rows.spec.dtype);
+  for (int64_t count = rows.spec.dims[0]; count > 1; count = rows.spec.dims[0]) {
+    const int64_t half = count / 2;
+    const Value first = builder_.Slice(rows, 0, 0, half);
+    Values parts = {builder_.Op(opcode, first.spec, {first, builder_.Slice(rows, 0, half, half)})};
+    if (count % 2 != 0) parts.push_back(builder_.Slice(rows, 0, count - 1, 1));
+    rows = builder_.Concatenate(parts, 0);
+  }
+  return rows;
+}
+
+Value Context::Any(const Value& predicate) {
+  const int64_t count = Product(predicate.spec.dims);
+  if (count == 1) return builder_.Reshape(predicate, {});
+  const TensorSpec scalar{DType::kBool, {}};
+  return builder_.Op(
+      "reduce", scalar, {builder_.Reshape(predicate, {count}), builder_.Full(scalar, 0)},
+      hlo::Message()
+          .Add(field::kDimensions, 0)
+          .Add(field::kCalledComputationIds, Combiner(Reduction::kBor, DType::kBool)));
 }
 
 Value Context::IsAnyOf(const std::vector<GroupRank>& ranks) {
@@ -161,6 +177,19 @@ Values Context::PerDType(const Values& values, const std::function<Dims(Dims)>& 
 std::string Context::Finish() {
   computations_.push_back(is_manual() ? AsManual(builder_.Finish()) : builder_.Finish());
   return hlo::SerializeModule(computations_);
+}
+
+Value SplitIntoRows(hlo::Builder& builder, const Value& value, int64_t dim, int64_t ranks) {
+  const Dims& dims = value.spec.dims;
+  const int64_t outer = Product(dims, 0, Axis(dim, dims.size()));
+  const int64_t width = Product(dims) / ranks;
+  return builder.Reshape(SwapBlocks(builder, value, outer, ranks), {ranks, width});
+}
+
+Value JoinRows(hlo::Builder& builder, const Value& rows, const Dims& dims, int64_t dim,
+               int64_t ranks) {
+  const int64_t outer = Product(dims, 0, Axis(dim, dims.size()));
+  return builder.Reshape(SwapBlocks(builder, rows, ranks, outer), dims);
 }
 
 size_t AlignAxes(hlo::Builder& builder, Values& values, int64_t dim) {

@@ -27,16 +27,23 @@ class Context {
   Value OwnId();
   Value& token() { return token_; }
 
-  // The replica groups and layout constraint of a collective instruction. Ranks with different
-  // graphs could choose different layouts, so each must pin its own or have only flat operands.
-  hlo::Message CollectiveFields(bool pin_layout) const;
+  // Ranks with different graphs could choose different layouts for an array, unless it is flat or
+  // pinned. All devices of a mesh run one graph, so they agree anyway.
+  bool is_pinned() const { return target_.pin_layout && !is_manual(); }
+  bool needs_flat_arrays() const { return !target_.pin_layout && !is_manual(); }
+
+  // The replica groups and layout constraint of a collective instruction.
+  hlo::Message CollectiveFields() const;
   // An instruction that gives one result for each operand.
   Values Variadic(std::string_view opcode, const std::vector<TensorSpec>& results,
                   const Values& operands, hlo::Message fields);
   // The id of a computation that combines two scalars.
   int64_t Combiner(Reduction reduction, DType dtype);
-  // Reduces the middle axis of a value that has three, within this replica. For bitwise reductions.
-  Value Fold(const Value& value, Reduction reduction);
+  // Combines the rows of a matrix into one, within this replica. It takes only elementwise
+  // instructions, and so is exact also on a device whose `reduce` is not.
+  Value Fold(Value rows, Reduction reduction);
+  // A scalar predicate: whether any element of a predicate holds.
+  Value Any(const Value& predicate);
   // A scalar predicate: whether this replica is one of these ranks of the group.
   Value IsAnyOf(const std::vector<GroupRank>& ranks);
 
@@ -55,6 +62,12 @@ class Context {
   std::vector<hlo::Message> computations_;
   Value token_;
 };
+
+// Cuts `dim` into a part for each of `ranks`, and gives [ranks, the elements of a part].
+Value SplitIntoRows(hlo::Builder& builder, const Value& value, int64_t dim, int64_t ranks);
+// The inverse. It takes the rows in any shape, and gives an array of `dims`.
+Value JoinRows(hlo::Builder& builder, const Value& rows, const Dims& dims, int64_t dim,
+               int64_t ranks);
 
 // A variadic instruction has one axis, but a negative `dim` can name a different one in each
 // value. Where it does, reshapes all values to [outer, dim, inner]. Returns the common axis.

@@ -32,9 +32,8 @@ Values LowerBody(Context& context, const Call& call, const Values& inputs) {
     case Kind::kAllToAllUneven:
       return AllToAllUneven(context, inputs, call.like);
     case Kind::kSend:
-      return Transfer(context, inputs, context.target().rank, call.peer);
     case Kind::kRecv:
-      return Transfer(context, inputs, call.peer, context.target().rank);
+      return Transfer(context, call, inputs);
     case Kind::kAllToAllRagged:
     case Kind::kBarrier:
       break;
@@ -57,23 +56,13 @@ Values LowerInCarriers(Context& context, Call call, Values values) {
   return values;
 }
 
-// An all-to-all of the counts, and of the rows with zeros past each count.
-Values LowerRagged(Context& context, const Call& call, const Value& rows, const Value& counts) {
-  hlo::Builder& builder = context.builder();
-  const Dims& dims = rows.spec.dims;
-  const Value flat = builder.Reshape(rows, {dims[0], dims[1], Product(dims, 2)});
-  const Value carried = ToCarrier(builder, flat, CarrierOf(call, flat.spec));
-  const Value narrow_counts = builder.Convert(counts, DType::kS32);
-  const Values results =
-      AllToAll(context, {KeepCounted(builder, carried, narrow_counts), narrow_counts}, 0, 0);
-  return {builder.Reshape(FromCarrier(builder, results[0], flat.spec), dims),
-          builder.Convert(results[1], counts.spec.dtype)};
-}
-
 // Of the collective instructions with replica groups, only all-reduce lets them differ in size.
-bool AllowsUnequalGroups(const Call& call) {
-  if (call.kind == Kind::kAllReduce || call.kind == Kind::kReduce)
-    return !IsBitwise(call.reduction);
+bool AllowsUnequalGroups(const Call& call, const Target& target) {
+  if (call.kind == Kind::kAllReduce || call.kind == Kind::kReduce) {
+    return std::ranges::none_of(call.inputs, [&](const TensorSpec& input) {
+      return CombinesLocally(target, call.reduction, input.dtype);
+    });
+  }
   return call.kind == Kind::kBroadcast || call.kind == Kind::kPermute || IsPointToPoint(call.kind);
 }
 
@@ -93,14 +82,20 @@ void RequirePortable(const Call& call, const Target& target) {
   if (IsPointToPoint(call.kind) && call.peer == target.rank) {
     refuse("a message from a rank to itself has no portable HLO");
   }
-  if (target.world_size % call.size != 0 && !AllowsUnequalGroups(call)) {
-    refuse("a group of ", call.size, " ranks does not divide the ", target.world_size,
+  if (target.replica_count % call.size != 0 && !AllowsUnequalGroups(call, target)) {
+    refuse("a group of ", call.size, " ranks does not divide the ", target.replica_count,
            " replicas, which XLA requires");
   }
 }
 
+int32_t MistakeBitOf(Kind kind) {
+  if (kind == Kind::kRecv) return hlo::kCrossedMessageBit;
+  return kind == Kind::kAllToAllRagged ? hlo::kBadCountBit : 0;
+}
+
 hlo::Intent IntentOf(const Call& call, const Target& target) {
-  return {target.group, call, target.is_portable ? std::nullopt : std::optional(target.rank)};
+  if (target.is_portable) return {target.group, call, std::nullopt, target.replicas};
+  return {target.group, call, {{ReadsInputs(call, target.rank), WritesResults(call, target.rank)}}};
 }
 
 std::string Lower(const Call& call, const Target& target) {
@@ -113,7 +108,7 @@ std::string Lower(const Call& call, const Target& target) {
   if (call.peer == kAnySource) {  // only the intent can say this
     for (const TensorSpec& result : Results(call)) values.push_back(builder.Full(result, 0));
   } else if (call.kind == Kind::kAllToAllRagged) {
-    values = LowerRagged(context, call, values[0], values[1]);
+    values = AllToAllRagged(context, call, values[0], values[1]);
   } else {
     values = LowerInCarriers(context, call, values);
   }
@@ -122,13 +117,12 @@ std::string Lower(const Call& call, const Target& target) {
   return context.Finish();
 }
 
-std::string LowerManual(const Call& call, const DeviceGroups& groups) {
+std::string LowerManual(const Call& call, const Target& target) {
   const std::string_view name = Info(call.kind).name;
   if (IsPointToPoint(call.kind) || call.kind == Kind::kAllToAllUneven) {
     Refuse(name, ": in SPMD mode all devices make the same call; use permute_coalesced or ",
            "all_to_all_ragged");
   }
-  const Target target{.device_groups = groups};
   Context context(Cat("xla_coll_", name), target);
   hlo::Builder& builder = context.builder();
   Values values;
@@ -136,7 +130,7 @@ std::string LowerManual(const Call& call, const DeviceGroups& groups) {
   // Like a token, this is never negative, and hides values from the simplifier.
   context.token() = builder.Reshape(builder.Convert(context.OwnId(), DType::kS32), {1});
   builder.Tuple(call.kind == Kind::kAllToAllRagged
-                    ? LowerRagged(context, call, values[0], values[1])
+                    ? AllToAllRagged(context, call, values[0], values[1])
                     : LowerInCarriers(context, call, values));
   return context.Finish();
 }

@@ -1,6 +1,5 @@
 // Permute, and send and recv, which are a permute with one pair.
-#include <algorithm>
-
+#include "core/hash.h"
 #include "xla/hlo/schema.h"
 #include "xla/lowering/collectives.h"
 
@@ -20,9 +19,7 @@ Values Permute(Context& context, const Values& inputs, const std::vector<GroupRa
   }
   // Packed flat, which also leaves the two ends no layout to disagree on.
   return context.PerDType(inputs, std::identity(), [&](Values operands) {
-    for (Value& operand : operands) {
-      operand = builder.Reshape(operand, {Product(operand.spec.dims)});
-    }
+    for (Value& operand : operands) operand = builder.Flatten(operand);
     const Value received =
         OrderSingle(context, builder.Concatenate(operands, 0), [&](const Value& packed) {
           return builder.Op("collective-permute", packed.spec, {packed}, pairs);
@@ -36,14 +33,21 @@ Values Permute(Context& context, const Values& inputs, const std::vector<GroupRa
   });
 }
 
-Values Transfer(Context& context, Values values, GroupRank source, GroupRank target) {
-  const size_t count = values.size();
-  if (std::ranges::all_of(values, [](const Value& value) { return value.spec.bytes() == 0; })) {
-    values.push_back(context.token());
+// A device pairs sends with receives in their order, whatever their tags. So a header goes first,
+// by which the receiver can tell that it got another message than the one it asked for.
+Values Transfer(Context& context, const Call& call, const Values& values) {
+  hlo::Builder& builder = context.builder();
+  const bool receives = call.kind == Kind::kRecv;
+  const std::vector sources = {receives ? call.peer : context.target().rank};
+  const std::vector targets = {receives ? context.target().rank : call.peer};
+
+  const uint64_t hash = Hash().Add(call.tag).AddAll(hlo::Specs(values)).value();
+  const Value header = builder.Constant(static_cast<int32_t>(hash), {1});
+  const Value received = Permute(context, {header}, sources, targets)[0];
+  if (receives) {
+    SetTokenBit(context, hlo::kCrossedMessageBit, builder.Compare(received, "NE", header));
   }
-  values = Permute(context, values, {source}, {target});
-  values.resize(count);
-  return values;
+  return Permute(context, values, sources, targets);
 }
 
 }  // namespace xla_coll::lowering

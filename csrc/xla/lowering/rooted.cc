@@ -1,11 +1,15 @@
 // XLA has no portable instruction with a root. Broadcast and scatter become integer sums to which
 // the other ranks contribute zero bits, so that NaN payloads and -0.0 arrive as sent, and nothing
-// in a receiver's buffer matters. TPUs give no access to the bits of a float64, which is only
-// moved.
+// in a receiver's buffer matters. Where that would not be exact, they only move data.
 #include "xla/lowering/collectives.h"
 
 namespace xla_coll::lowering {
 namespace {
+
+// TPUs give no access to the bits of a float64.
+bool CanSumBits(const Context& context, DType dtype) {
+  return dtype != DType::kF64 && !context.target().reduces_in_float32;
+}
 
 Values SumRootBits(Context& context, Values values, GroupRank root,
                    const std::function<Values(const Values&)>& sum) {
@@ -31,9 +35,7 @@ Values BroadcastByDoubling(Context& context, Values values, GroupRank root) {
     const Values received = Permute(context, values, sources, targets);
     const Value is_target = context.IsAnyOf(targets);
     for (size_t i = 0; i < values.size(); ++i) {
-      const TensorSpec spec = values[i].spec;
-      values[i] = builder.Op("select", spec,
-                             {builder.Broadcast(is_target, spec.dims), received[i], values[i]});
+      values[i] = builder.Select(is_target, received[i], values[i]);
     }
   }
   return values;
@@ -59,7 +61,9 @@ Values KeepOnRoot(Context& context, Values values, GroupRank root) {
 
 Values Broadcast(Context& context, const Values& inputs, GroupRank root) {
   return context.PerDType(inputs, std::identity(), [&](const Values& operands) {
-    if (operands[0].spec.dtype == DType::kF64) return BroadcastByDoubling(context, operands, root);
+    if (!CanSumBits(context, operands[0].spec.dtype)) {
+      return BroadcastByDoubling(context, operands, root);
+    }
     return SumRootBits(context, operands, root, [&](const Values& bits) {
       return AllReduce(context, bits, Reduction::kSum);
     });
@@ -71,8 +75,9 @@ Values Scatter(Context& context, const Values& inputs, GroupRank root, int64_t d
       .kind = Kind::kScatter, .size = static_cast<int>(context.size()), .split_dim = dim};
   const auto result_dims = [&](Dims dims) { return ResultDims(call, std::move(dims)); };
   return context.PerDType(inputs, result_dims, [&](const Values& operands) {
-    if (operands[0].spec.dtype == DType::kF64)
+    if (!CanSumBits(context, operands[0].spec.dtype)) {
       return ScatterByAllToAll(context, operands, root, dim);
+    }
     return SumRootBits(context, operands, root, [&](const Values& bits) {
       return ReduceScatter(context, bits, Reduction::kSum, dim);
     });

@@ -18,13 +18,17 @@ void MakeTokenDependOn(Context& context, Value witness) {
   const TensorSpec spec = witness.spec;
   if (IsComplex(spec.dtype))
     witness = builder.Op("real", {RealType(spec.dtype), spec.dims}, {witness});
-  witness = builder.Reshape(builder.Convert(witness, DType::kBool), {1, Product(spec.dims), 1});
-  Value& token = context.token();
-  const Value bit = builder.Convert(context.Fold(witness, Reduction::kBor), token.spec.dtype);
-  token = builder.Op("or", token.spec, {token, builder.Reshape(bit, token.spec.dims)});
+  SetTokenBit(context, 1, builder.Convert(witness, DType::kBool));
 }
 
 }  // namespace
+
+void SetTokenBit(Context& context, int32_t bit, const Value& predicate) {
+  hlo::Builder& builder = context.builder();
+  Value& token = context.token();
+  const Value value = builder.Mask(context.Any(predicate), builder.Full(token.spec, bit));
+  token = builder.Op("or", token.spec, {token, value});
+}
 
 Values OrderVariadic(Context& context, Values operands, const Dims& dims,
                      const std::function<Values(const Values&)>& emit) {
@@ -58,9 +62,7 @@ Value Opaque(Context& context, const Value& value) {
       builder.Compare(builder.Reshape(context.token(), {}), "GE", builder.Constant(0));
   // Not zero as the alternative, since the value may be a constant zero too.
   const Value token = builder.Convert(builder.Reshape(context.token(), {}), value.spec.dtype);
-  return builder.Op("select", value.spec,
-                    {builder.Broadcast(always, value.spec.dims), value,
-                     builder.Broadcast(token, value.spec.dims)});
+  return builder.Select(always, value, builder.Broadcast(token, value.spec.dims));
 }
 
 }  // namespace xla_coll::lowering

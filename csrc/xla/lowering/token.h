@@ -16,6 +16,9 @@ namespace xla_coll::lowering {
 
 class Context;
 
+// Sets that bit of the token if any element of `predicate` holds.
+void SetTokenBit(Context& context, int32_t bit, const hlo::Value& predicate);
+
 // For an instruction that takes any number of operands. `emit` gets `operands` and one more, of
 // shape `dims`, that is made from the token. Returns the results of `operands`, which are
 // untouched.

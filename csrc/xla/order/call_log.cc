@@ -3,11 +3,12 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "xla/hlo/intent.h"
 
 namespace xla_coll::order {
 namespace {
 
-int32_t Wrapped(uint64_t count) { return static_cast<int32_t>(count & INT32_MAX); }
+int32_t Wrapped(uint64_t count) { return static_cast<int32_t>(count & hlo::kFirstTokenMask); }
 
 }  // namespace
 
@@ -38,6 +39,7 @@ std::optional<int32_t> CallLog::Take(int32_t position, uint64_t key) {
   for (auto count = found - entries_.begin(); count > 0; --count, entries_.pop_front()) {
     skipped.push_back(std::move(entries_.front()));
   }
+  current_group_ = std::move(entries_.front().group);
   entries_.pop_front();
   const int32_t next = Wrapped(removed_ += skipped.size() + 1);
   lock.unlock();

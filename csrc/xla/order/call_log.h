@@ -1,9 +1,10 @@
 // The calls that the program has made on XLA tensors and that no graph has run yet.
 //
-// A call's position is the number of calls that the process made before it, modulo 2^31. On our
+// A call's position is the number of calls that the process made before it, modulo 2^29. On our
 // runtime the ordering token holds the position of the next call, and each graph gets its first
 // token as an argument. So the log sees a call that a failed or discarded graph skipped, or that a
-// partial graph ran twice, while the graph itself is the same in every step.
+// partial graph ran twice, while the graph itself is the same in every step. Each entry has its
+// call's group, so the graph is also the same for all groups that take each other's place.
 #pragma once
 
 #include <atomic>
@@ -35,6 +36,10 @@ class CallLog {
   // skipped, which their peers will notice unless they skipped them too.
   std::optional<int32_t> Take(int32_t position, uint64_t key);
 
+  // The group of the call that was taken last; null if it was destroyed. Graphs that communicate
+  // run one call at a time, and only they may ask.
+  std::shared_ptr<comm::Communicator> current_group() const { return current_group_.lock(); }
+
  private:
   struct Entry {
     uint64_t key;
@@ -46,6 +51,7 @@ class CallLog {
 
   mutable std::mutex mutex_;
   std::deque<Entry> entries_;
+  std::weak_ptr<comm::Communicator> current_group_;
   uint64_t removed_ = 0;
   std::atomic<uint64_t> taken_ = 0;
 };

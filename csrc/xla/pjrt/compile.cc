@@ -22,12 +22,6 @@ namespace {
 
 using hlo::Message;
 
-std::vector<GlobalRank> MembersOf(const std::string& group) {
-  const auto communicator = comm::Registry::Get().Find(group);
-  if (!communicator) Refuse("a graph uses group '", group, "', which was destroyed");
-  return communicator->group().members;
-}
-
 Message WithBackendOnly(Message options) {
   constexpr int kField = hlo::compile_options::kExecutableBuildOptions;
   return options.Set(kField,
@@ -77,7 +71,7 @@ PJRT_LoadedExecutable* CompilePartition(PJRT_Client* client, std::string_view se
                           spmd::ExplainAbsence(options.rank, partition.description, error.what())));
     }
   };
-  const rewrite::Process process{options.rank, options.world_size, MembersOf, connect, true};
+  const rewrite::Process process{options.rank, options.world_size, connect, true};
   rewrite::Rewritten rewritten =
       rewrite::RewriteOptimized(serialized, process, [&](const std::string& whole) {
         std::string partitioned = Optimize(client, whole, xla_options);
@@ -120,7 +114,7 @@ void Compile(PJRT_Client_Compile_Args& args, const Options& options) {
                           : CompilePartition(args.client, module, parsed, xla_options, options);
     return;
   }
-  const rewrite::Process process{options.rank, options.world_size, MembersOf, Connect};
+  const rewrite::Process process{options.rank, options.world_size, Connect};
   rewrite::Rewritten rewritten;
   const bool rehearses = options.is_portable && rewrite::HasCollectives(module);
   if (rehearses) {

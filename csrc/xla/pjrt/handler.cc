@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <mutex>
 #include <span>
 #include <unordered_map>
 
@@ -24,99 +23,113 @@ T Read(const ffi::Dictionary& attributes, std::string_view name) {
   return *value;
 }
 
-[[noreturn]] void RefuseOtherGroup(const comm::Communicator& communicator) {
-  throw CommError(Cat("a graph was compiled for another rank or size of group '",
-                      communicator.group().name, "'"));
+[[noreturn]] void RefuseOtherGroup(const comm::GroupInfo& group) {
+  throw CommError(Cat("a graph was compiled for another rank or size of group '", group.name, "'"));
 }
 
-// What the attributes of a custom call say, as rewrite.h describes them, for one rank.
-struct Site {
-  // A group that is made again under its name is another, and may give this process another rank.
-  std::weak_ptr<comm::Communicator> communicator;
-  int64_t logged;
-  bool writes;
-  std::shared_ptr<const comm::Plan> plan;
+// A custom call, whose attributes rewrite.h describes. Graphs run their calls one at a time.
+class Site {
+ public:
+  explicit Site(const ffi::Dictionary& attributes)
+      : group_(Read<std::string_view>(attributes, "group")),
+        logged_(Read<int64_t>(attributes, "logged")),
+        is_bare_(logged_ == 0 && Read<std::string_view>(attributes, "origin").empty()) {}
+
+  // Finds the call's group, and advances the token past the call.
+  std::shared_ptr<comm::Communicator> Enter(const XLA_FFI_CallFrame& frame, int32_t& token) {
+    order::CallLog& log = order::CallLog::Get();
+    const std::optional<int32_t> next = logged_ != 0 ? log.Take(token, logged_) : token;
+    auto communicator = is_bare_ || !next ? FindByName() : log.current_group();
+    if (!communicator || communicator->has_left()) {
+      throw CommError("a graph uses a group which was destroyed");
+    }
+    const comm::GroupInfo& group = communicator->group();
+    if (!plan_ || rank_ != group.rank || plan_->call.size != group.size()) MakePlan(frame, group);
+    if (!next) {
+      communicator->Abort(
+          Cat(group.Mention({group.rank}), " was about to run ", plan_->summary,
+              " twice or out of order. Either only a part of its lazy graph was run: call "
+              "torch_xla.sync() before whatever reads the tensor. Or it is in the body of a loop, "
+              "and a tensor that depends on it outlived that body"));
+    }
+    token = next.value_or(token);
+    return communicator;
+  }
+
+  // These hold for the group that Enter gave.
+  const std::shared_ptr<const comm::Plan>& plan() const { return plan_; }
+  bool writes() const { return writes_; }
+
+ private:
+  std::shared_ptr<comm::Communicator> FindByName() {
+    auto communicator = named_.lock();
+    if (!communicator || communicator->has_left()) {
+      named_ = communicator = comm::Registry::Get().Find(group_);
+    }
+    return communicator;
+  }
+
+  void MakePlan(const XLA_FFI_CallFrame& frame, const comm::GroupInfo& group) {
+    const ffi::Dictionary attributes(&frame.attrs);
+    Call call = ParseCall(Read<std::string_view>(attributes, "call"));
+    if (call.size != group.size()) RefuseOtherGroup(group);
+    const auto origin = Read<std::string_view>(attributes, "origin");
+    writes_ = call.kind != Kind::kSend && WritesResults(call, group.rank);
+    plan_ = std::make_shared<const comm::Plan>(
+        origin.empty() ? comm::MakePlan(std::move(call), group.rank)
+                       : comm::MakePlan(std::move(call), group.rank, ParseCall(origin)));
+    rank_ = group.rank;
+  }
+
+  std::string group_;
+  int64_t logged_;
+  bool is_bare_;
+  std::weak_ptr<comm::Communicator> named_;
+  GroupRank rank_ = 0;
+  std::shared_ptr<const comm::Plan> plan_;
+  bool writes_ = false;
 };
-
-std::shared_ptr<const Site> ReadSite(const XLA_FFI_CallFrame& frame) {
-  const ffi::Dictionary attributes(&frame.attrs);
-  const auto group = Read<std::string_view>(attributes, "group");
-  const auto communicator = comm::Registry::Get().Find(group);
-  if (!communicator) throw CommError(Cat("a graph uses group '", group, "', which was destroyed"));
-  const GroupRank rank = communicator->group().rank;
-  Call call = ParseCall(Read<std::string_view>(attributes, "call"));
-  if (call.size != communicator->group().size()) RefuseOtherGroup(*communicator);
-  const bool writes = call.kind != Kind::kSend && WritesResults(call, rank);
-  const auto origin = Read<std::string_view>(attributes, "origin");
-  auto plan = std::make_shared<const comm::Plan>(
-      origin.empty() ? comm::MakePlan(std::move(call), rank)
-                     : comm::MakePlan(std::move(call), rank, ParseCall(origin)));
-  return std::make_shared<const Site>(
-      Site{communicator, Read<int64_t>(attributes, "logged"), writes, std::move(plan)});
-}
 
 // Each custom call has its own copy of the attributes, which has left the processor's cache by the
 // time it runs again. So only the key is read then. XLA does not say when a graph is dropped, so a
 // full cache starts over.
-class SiteCache {
- public:
-  std::pair<std::shared_ptr<const Site>, std::shared_ptr<comm::Communicator>> Get(
-      const XLA_FFI_CallFrame& frame) {
-    constexpr size_t kKeyIndex = 2;  // XLA sorts the attributes by name
-    const auto* scalar = static_cast<const XLA_FFI_Scalar*>(frame.attrs.attrs[kKeyIndex]);
-    const int64_t key = *static_cast<const int64_t*>(scalar->value);
-    const std::lock_guard lock(mutex_);
-    if (const auto found = sites_.find(key); found != sites_.end()) {
-      auto communicator = found->second->communicator.lock();
-      if (communicator && !communicator->has_left())
-        return {found->second, std::move(communicator)};
-    }
-    if (sites_.size() == kCapacity) sites_.clear();
-    const std::shared_ptr<const Site> site = ReadSite(frame);
-    sites_[key] = site;
-    return {site, std::shared_ptr(site->communicator)};
-  }
-
- private:
-  static constexpr size_t kCapacity = 4096;
-  std::mutex mutex_;
-  std::unordered_map<int64_t, std::shared_ptr<const Site>> sites_;
-};
+Site& SiteOf(const XLA_FFI_CallFrame& frame) {
+  constexpr size_t kCapacity = 4096;
+  constexpr size_t kKeyIndex = 2;  // XLA sorts the attributes by name
+  // Never freed: XLA's threads may outlive static objects.
+  static auto* sites = new std::unordered_map<int64_t, Site>;
+  const auto* scalar = static_cast<const XLA_FFI_Scalar*>(frame.attrs.attrs[kKeyIndex]);
+  const int64_t key = *static_cast<const int64_t*>(scalar->value);
+  if (const auto found = sites->find(key); found != sites->end()) return found->second;
+  if (sites->size() == kCapacity) sites->clear();
+  return sites->try_emplace(key, ffi::Dictionary(&frame.attrs)).first->second;
+}
 
 // All operands and results of our custom calls are buffers.
 std::byte* Address(void* buffer) {
   return static_cast<std::byte*>(static_cast<XLA_FFI_Buffer*>(buffer)->data);
 }
 
-// Takes the call from the log, and returns the next token.
-int32_t Advance(comm::Communicator& communicator, const comm::Plan& plan, int32_t token,
-                int64_t logged) {
-  if (logged == 0) return token;
-  if (const auto next = order::CallLog::Get().Take(token, logged)) return *next;
-  const comm::GroupInfo& group = communicator.group();
-  communicator.Abort(Cat(group.Mention({group.rank}), " was about to run ", plan.summary,
-                         " twice or out of order. Either only a part of its lazy graph was run: "
-                         "call torch_xla.sync() before whatever reads the tensor. Or it is in the "
-                         "body of a loop, and a tensor that depends on it outlived that body"));
-  return token;
-}
-
 enum class Part : uint8_t { kWhole, kStart };
 
 void Run(Part part, const XLA_FFI_CallFrame& frame) {
-  static auto* sites = new SiteCache;  // never freed: XLA's threads may outlive static objects
-  const auto [site, communicator] = sites->Get(frame);
-  const auto& plan = site->plan;
   const std::span args(frame.args.args, frame.args.size);
   const std::span rets(frame.rets.rets, frame.rets.size);
-
   // The rewrite may have left out the buffers that this rank does not touch.
   const size_t inputs = args.size() - 1;
   const size_t results = rets.size() - (part == Part::kStart ? 2 : 1);
+
+  Site& site = SiteOf(frame);
+  int32_t token = 0;
+  std::memcpy(&token, Address(args[inputs]), sizeof(token));
+  const auto communicator = site.Enter(frame, token);
+  std::memcpy(Address(rets[results]), &token, sizeof(token));
+
+  const auto& plan = site.plan();
   const size_t first_result = plan->call.inputs.size();
   if ((inputs < first_result && ReadsInputs(plan->call, communicator->group().rank)) ||
-      (results == 0 && site->writes)) {
-    RefuseOtherGroup(*communicator);
+      (results == 0 && site.writes())) {
+    RefuseOtherGroup(communicator->group());
   }
   thread_local std::vector<std::byte*> kept;
   std::vector<std::byte*>& buffers = kept;
@@ -124,15 +137,10 @@ void Run(Part part, const XLA_FFI_CallFrame& frame) {
   std::fill(std::ranges::transform(args.first(inputs), buffers.data(), Address).out,
             buffers.data() + first_result, nullptr);
   std::ranges::transform(rets.first(results), buffers.data() + first_result, Address);
-  for (size_t i = 0; i < results && !site->writes; ++i) {
+  for (size_t i = 0; i < results && !site.writes(); ++i) {
     const ffi::AnyBuffer result(static_cast<XLA_FFI_Buffer*>(rets[i]));
     std::memset(result.untyped_data(), 0, result.size_bytes());
   }
-
-  int32_t token = 0;
-  std::memcpy(&token, Address(args[inputs]), sizeof(token));
-  token = Advance(*communicator, *plan, token, site->logged);
-  std::memcpy(Address(rets[results]), &token, sizeof(token));
 
   overlap::InFlight& in_flight = overlap::InFlight::Get();
   if (part == Part::kWhole && in_flight.idle()) {

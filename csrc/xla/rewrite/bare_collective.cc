@@ -126,16 +126,13 @@ BareCollective ReadCollective(const hlo::Message& instruction,
   return {std::move(call), std::move(members)};
 }
 
-Call WithinGroup(const BareCollective& bare, Kind origin, const std::vector<GlobalRank>& members) {
+Call WithinGroup(const BareCollective& bare, Kind origin, const Dims& replicas) {
   Call call = bare.call;
-  if (call.kind != Kind::kPermute) {
-    if (bare.members != members) Refuse("a graph was compiled for other members of its group");
-    return call;
-  }
-  call.size = static_cast<int>(members.size());
+  if (call.kind != Kind::kPermute) return call;
+  call.size = static_cast<int>(replicas.size());
   for (std::vector<GroupRank>* ends : {&call.sources, &call.targets}) {
     for (GroupRank& end : *ends) {
-      end = static_cast<GroupRank>(std::ranges::find(members, GlobalRank{end}) - members.begin());
+      end = static_cast<GroupRank>(std::ranges::find(replicas, end) - replicas.begin());
     }
   }
   Validate(call, "collective-permute");

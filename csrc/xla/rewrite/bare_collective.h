@@ -14,8 +14,6 @@ namespace xla_coll::rewrite {
 struct Process {
   GlobalRank rank{};
   int world_size = 1;
-  // The members of the group of that name.
-  std::function<std::vector<GlobalRank>(const std::string&)> members_of;
   // The name of a group of those ranks.
   std::function<std::string(const std::vector<GlobalRank>&)> connect;
   // Whether it runs a partition of an SPMD module, and not a replica.
@@ -38,8 +36,8 @@ BareCollective ReadCollective(const hlo::Message& instruction,
                               const std::vector<hlo::Message>& results, std::string_view combiner,
                               const Process& process);
 
-// The same call on the group of `members`, for which it was lowered from a call of kind `origin`.
+// The same call on the group of `replicas`, for which it was lowered from a call of kind `origin`.
 // The permute of a send or a receive becomes that again, since no other rank runs it.
-Call WithinGroup(const BareCollective& bare, Kind origin, const std::vector<GlobalRank>& members);
+Call WithinGroup(const BareCollective& bare, Kind origin, const Dims& replicas);
 
 }  // namespace xla_coll::rewrite

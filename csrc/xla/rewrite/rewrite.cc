@@ -97,7 +97,7 @@ class Rewriter {
   void DiscardBodies() {
     std::erase_if(module_.computations, [&](const Computation& computation) {
       std::optional<hlo::Intent> intent = hlo::ReadIntent(computation.root());
-      if (!intent || !intent->rank || computation.id() == module_.entry_id()) return false;
+      if (!intent || !intent->role || computation.id() == module_.entry_id()) return false;
       intents_.emplace(computation.id(), std::move(*intent));
       return true;
     });
@@ -119,7 +119,7 @@ class Rewriter {
         if (!IsCollective(instruction)) continue;
         const std::string label = Cat("xla_coll_part_", parts_.size());
         instruction.Set(field::kMetadata, Message().Add(hlo::op_metadata::kOpName, label));
-        parts_[label] = {{}, intent->group, intent->call, std::exchange(logged, 0)};
+        parts_[label] = {*intent, std::exchange(logged, 0)};
       }
     }
     module_ = hlo::Module::Parse(optimize(module_.Serialize()));
@@ -148,6 +148,12 @@ class Rewriter {
   }
 
  private:
+  // A collective instruction of a computation that carries an intent.
+  struct Part {
+    hlo::Intent intent;
+    uint64_t logged = 0;
+  };
+
   const hlo::Intent* IntentCalledBy(const Message& instruction) const {
     for (const int64_t callee : instruction.Ints(field::kCalledComputationIds)) {
       if (const auto found = intents_.find(callee); found != intents_.end()) return &found->second;
@@ -160,14 +166,13 @@ class Rewriter {
   static Node ReplaceCall(Builder& builder, const Message& instruction, const hlo::Intent& intent,
                           const Node& token) {
     const Call& call = intent.call;
-    const GroupRank rank = intent.rank.value_or(0);
+    const auto [reads, writes] = intent.role.value_or(hlo::Intent::Role());
     const Dims ids = instruction.Ints(field::kOperandIds);
     if (ids.size() != call.inputs.size() + 1) Refuse("malformed HLO: a call lacks its operands");
     std::vector<Node> operands;
-    for (size_t i = 0; i < call.inputs.size() && ReadsInputs(call, rank); ++i) {
+    for (size_t i = 0; i < call.inputs.size() && reads; ++i) {
       operands.push_back({ids[i], hlo::ArrayShape(call.inputs[i])});
     }
-    const bool writes = WritesResults(call, rank);
     std::vector<Message> written;
     std::vector<Node> zeros;
     for (const TensorSpec& result : Results(call)) {
@@ -222,18 +227,17 @@ class Rewriter {
       result_.bare_groups.insert(group);
       return {bare.call, group};
     }
-    Attributes attributes = part->second;
-    attributes.call = WithinGroup(bare, attributes.origin.value_or(Call()).kind,
-                                  process_.members_of(attributes.group));
-    return attributes;
+    const auto& [intent, logged] = part->second;
+    return {WithinGroup(bare, intent.call.kind, intent.replicas), intent.group, intent.call,
+            logged};
   }
 
   const Process& process_;
   hlo::Module module_;
   std::optional<order::TokenSource> first_token_;
   bool has_layouts_ = false;
-  std::map<int64_t, hlo::Intent> intents_;                // of the discarded computations
-  std::map<std::string, Attributes, std::less<>> parts_;  // by label, without their calls
+  std::map<int64_t, hlo::Intent> intents_;          // of the discarded computations
+  std::map<std::string, Part, std::less<>> parts_;  // by label
   std::map<int64_t, std::string> combiners_;  // the opcode of each that may combine two scalars
   Rewritten result_;
 };

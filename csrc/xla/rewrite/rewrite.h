@@ -17,11 +17,11 @@ namespace xla_coll::rewrite {
 
 // A custom call takes the buffers of its Call and the token, and has these attributes:
 //   call    the Call to run, serialized
-//   group   the name of its group
+//   group   the name of its group if it is a bare collective, and otherwise the group's alias
 //   origin  the Call that the program made, serialized, if `call` is only a part of it; or empty
-//   logged  the key of the call that it takes from the CallLog; or 0
+//   logged  the key of the call that it takes from the CallLog, whose entry has the group; or 0
 //   key     a hash of all these, which the handler finds by its place in the alphabet
-// The op name in its metadata is that of its group too.
+// The op name in its metadata is `group` too.
 inline constexpr std::string_view kHandlerName = "xla_coll";
 
 struct Rewritten {

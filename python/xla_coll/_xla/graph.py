@@ -3,14 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
 import torch_xla
-import torch_xla.runtime as xr
 from torch import Tensor
 
 from .. import _C
@@ -31,6 +29,7 @@ def install() -> None:
         is_eager=_XLAC._get_use_eager_mode,
         launch=lambda: sync_live_tensors(_XLAC._xla_get_default_device(), [], False),
         wait=wait,
+        read_token=functools.partial(_read_token, _XLAC._xla_get_cpu_tensors),
         thread_is_running=lambda ident: any(each.ident == ident for each in threading.enumerate()),
     )
     # These run graphs without going through the dispatcher.
@@ -62,11 +61,6 @@ def recording(capture: _C.Capture, token: Tensor | None = None) -> Iterator[Carr
 
 
 def _define(name: str, module: bytes) -> Callable[[list[Tensor]], list[Tensor]]:
-    if os.environ.get("PJRT_DEVICE") == "CPU" and not xr.is_spmd():
-        raise RuntimeError(
-            f"{name}: XLA was started on its single-process CPU client; call "
-            "dist.init_process_group before the first use of an XLA device, or use torchrun"
-        )
     return functools.partial(_apply, _XLAC._xla_op_computation_from_module_proto(name, module))
 
 
@@ -78,6 +72,13 @@ def _apply(computation: object, operands: list[Tensor]) -> Any:
         return _XLAC._xla_user_computation(_NODE, operands, computation)
     finally:
         _XLAC._set_use_eager_mode(eager)
+
+
+def _read_token(read: Callable[[list[Tensor]], list[Tensor]], token: Tensor) -> int:
+    try:
+        return int(read([token])[0])
+    except RuntimeError:  # the graph's other results cannot be read either
+        return 0
 
 
 def _as_read(read: Callable[..., Any]) -> Callable[..., Any]:

@@ -171,7 +171,8 @@ def _extract(module: GraphModule, args: Sequence[Any]) -> _Function:
     def replay(*args: Any) -> Any:
         _compute(_tensors(args))
         outputs = executable(traced.capture.replay(), *_tensors(args))
-        *tensors, _token = [outputs] if isinstance(outputs, Tensor) else outputs
+        *tensors, token = [outputs] if isinstance(outputs, Tensor) else outputs
+        traced.capture.replayed(token)
         return traced.layout.unpack(tensors)
 
     return replay

@@ -33,6 +33,7 @@ def compile_replay(
     def replay() -> list[Tensor]:
         inputs[token_index] = capture.replay()
         outputs: list[Tensor] = _XLAC._run_cached_graph(key, inputs)
+        capture.replayed(outputs[-1])
         graph.wait()
         return outputs[:-1]
 

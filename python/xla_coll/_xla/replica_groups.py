@@ -7,6 +7,7 @@ import torch_xla.runtime as xr
 
 from .. import _C, _backend, _runtime
 from .. import _c10d as c10d
+from . import replicas
 
 _store: dist.Store | None = None  # where ranks meet that have no default group
 
@@ -16,13 +17,13 @@ def meet_at(store: dist.Store) -> None:
     _store = store
 
 
-def group_of(ranks: Sequence[int]) -> str:
-    """The name of a group of these global ranks, for callers that have only replica ids.
+def group_of(ordinals: Sequence[int]) -> str:
+    """The name of a group of the processes with these ordinals, in their order.
 
     The first use connects the ranks, all of which must then ask for it. The group has the default
     group's timeout, and ends with it.
     """
-    ranks = list(ranks)
+    ranks = replicas.ranks_of(ordinals)
     # SPMD graphs from before and after the start of a default group must meet in the same one.
     if _C.has_group("") and _C.group_ranks("") == ranks and not xr.is_spmd():
         return dist.group.WORLD.group_name  # type: ignore[union-attr]
@@ -45,7 +46,7 @@ def group_of(ranks: Sequence[int]) -> str:
 def _place() -> _runtime.Place:
     if xr.is_spmd():
         return _runtime.Place(xr.process_index(), xr.process_count())
-    return _runtime.Place(xr.global_ordinal(), xr.world_size())
+    return _runtime.Place(*replicas.ranks_of([xr.global_ordinal()]), xr.world_size())
 
 
 def _launcher_store() -> dist.Store:

@@ -12,14 +12,13 @@ namespace xla_coll::test {
 using hlo::Message;
 
 lowering::Target WholeWorld(int size) {
-  lowering::Target target{.group = "g", .world_size = size};
-  for (int rank = 0; rank < size; ++rank) target.members.push_back(GlobalRank{rank});
+  lowering::Target target{.group = "g", .replica_count = size};
+  for (int rank = 0; rank < size; ++rank) target.replicas.push_back(rank);
   return target;
 }
 
 rewrite::Process FakeProcess(int rank, int world_size) {
   return {GlobalRank{rank}, world_size,
-          [world_size](const std::string&) { return WholeWorld(world_size).members; },
           [](const std::vector<GlobalRank>& members) { return Join(members, " "); }};
 }
 

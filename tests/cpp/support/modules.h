@@ -14,7 +14,7 @@ namespace xla_coll::test {
 // A group "g" of all `size` replicas.
 lowering::Target WholeWorld(int size);
 
-// Every named group is the whole world, and a group of replicas is named by listing them.
+// A group of replicas is named by listing them.
 rewrite::Process FakeProcess(int rank, int world_size);
 
 // Builds a module as stock torch_xla does: with collective instructions and no intent.

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import stock_xla
-from reference import KINDS, REDUCIBLE, assert_same_bits, random_case
+from reference import KINDS, REDUCIBLE, Case, assert_same_bits, random_case
 from stock_xla import REPLICAS, describe
 from xla_coll import _C
 
@@ -17,11 +17,11 @@ def isolated(workers):
     return workers(1, PJRT_DEVICE="CPU", USE="stock XLA").run
 
 
-def check(case, members):
+def check(case, members, **options):
     pairs = (case.sources, case.targets) if case.kind == "permute" else ((), ())
     dims = (case.split_dim, case.concat_dim)
     call = describe(case.kind, case.size, case.inputs(0), (), case.op, case.root, dims, pairs)
-    module = _C.lower(call, members, REPLICAS)
+    module = _C.lower(call, members, REPLICAS, **options)
     inputs = [case.inputs(members.index(r) if r in members else 9) for r in EVERYONE]
     results = stock_xla.run(module, inputs, case.expected(0))
     for rank, replica in enumerate(members):
@@ -36,6 +36,24 @@ def test_generated_calls(isolated, kind):
             check(random_case(seed, len(members), kind), members)
 
     isolated(run)
+
+
+@pytest.mark.parametrize("option", ["pin_layout", "reduces_in_float32"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_generated_calls_in_their_other_forms(isolated, kind, option):
+    def run():
+        for seed, members in enumerate([[2, 0, 3, 1], [3, 1], [2], EVERYONE]):
+            check(random_case(10 + seed, len(members), kind), members, **{option: True})
+
+    isolated(run)
+
+
+@pytest.mark.parametrize("op", ["sum", "avg", "product", "min", "max"])
+@pytest.mark.parametrize("kind", ["all_reduce", "reduce_scatter"])
+def test_integers_are_combined_by_each_rank_where_reductions_round(isolated, kind, op):
+    dtypes = [torch.int8, torch.uint8, torch.int32, torch.int64]
+    case = Case(kind, 4, [(dtype, (2, 8)) for dtype in dtypes], op=op, split_dim=1)
+    isolated(lambda: check(case, EVERYONE, reduces_in_float32=True))
 
 
 @pytest.mark.parametrize("op", REDUCIBLE)
@@ -68,8 +86,9 @@ def test_send_and_recv_are_the_same_one_pair_permute(isolated):
         received = stock_xla.run(recv, [[]] * REPLICAS, tensors)
         assert_same_bits(received[1], [torch.zeros_like(tensor) for tensor in tensors])
         for module in (send, recv):
-            (line,) = [each for each in stock_xla.text(module) if " collective-permute(" in each]
-            assert "f32[10]" in line and "source_target_pairs={{3,1}}" in line
+            header, data = [it for it in stock_xla.text(module) if " collective-permute(" in it]
+            assert "s32[1]" in header and "f32[10]" in data
+            assert all("source_target_pairs={{3,1}}" in line for line in (header, data))
 
     isolated(run)
 

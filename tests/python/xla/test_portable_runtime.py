@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch_xla.core.xla_model as xm
 
 import xla_coll
 from ranks import mine, subgroup, sync
@@ -50,7 +51,8 @@ def test_dropped_results_and_sends_survive_in_order(dumping):
         xla_coll.broadcast_coalesced(x, 1)
 
     kept = (
-        "all-reduce all-gather collective-permute reduce-scatter all-to-all all-reduce all-reduce"
+        "all-reduce all-gather collective-permute collective-permute reduce-scatter all-to-all "
+        "all-reduce all-reduce"
     )
     for text in dumping(run):
         assert COLLECTIVE.findall(text) == kept.split()
@@ -87,16 +89,51 @@ def test_order_adds_no_pass_over_the_data_of_a_variadic_instruction(dumping):
         assert set(opcodes) == {"parameter", "get-tuple-element"}
 
 
-def test_ranks_whose_graphs_favour_different_layouts_agree(workers):
+@pytest.mark.parametrize("pin_layout", [False, True])
+def test_only_pin_layout_pins(dumping, pin_layout):
+    def run():
+        x = mine(1, "xla", (4, 4)).requires_grad_()
+        xla_coll.all_gather_coalesced(x, 1, pin_layout=pin_layout).sum().backward()
+        xla_coll.all_reduce_coalesced(x.grad, out=x.grad, pin_layout=pin_layout)
+        xla_coll.all_to_all_coalesced(x.grad, pin_layout=pin_layout)
+
+    for text in dumping(run):
+        lines = [line for line in text.splitlines() if COLLECTIVE.search(line)]
+        assert ["constrain_layout=true" in line for line in lines] == [pin_layout] * 4
+
+
+def test_the_collectives_of_torch_xla_pin_nothing(dumping):
+    def run():
+        x = mine(1, "xla", (4, 4))
+        xm.all_reduce("sum", xm.all_gather(x))
+        xm.reduce_scatter("sum", xm.all_to_all(x, 0, 1, 2), 1.0, 0, 2)
+        xm.collective_broadcast([x])
+
+    for text in dumping(run):
+        assert len(COLLECTIVE.findall(text)) == 5 and "constrain_layout" not in text
+
+
+def test_pinned_and_unpinned_calls_go_into_different_graphs(workers):
+    def both(x):
+        return xla_coll.all_reduce_coalesced(xla_coll.all_reduce_coalesced(x, pin_layout=True))
+
+    def run():
+        x = mine(1, "xla", (2, 2))
+        assert both(both(x)).tolist() == [[24] * 2] * 2
+        with pytest.raises(Exception, match="all_reduce: pin_layout is False, unlike that of an"):
+            torch.compile(both, backend="openxla")(x)
+        assert xla_coll.all_reduce_coalesced(x).tolist() == [[3] * 2] * 2
+
+    workers(2, XLA_COLL_LOWERING="portable").run(run)
+
+
+@pytest.mark.parametrize("pin_layout", [False, True])
+def test_ranks_whose_graphs_favour_different_layouts_agree(workers, pin_layout):
     def run():
         rank, square = dist.get_rank(), torch.arange(16.0).view(4, 4)
         x = square.to("xla") if rank == 0 else square.t().contiguous().to("xla").t()
-        results = [
-            xla_coll.all_reduce_coalesced(x),
-            xla_coll.all_gather_coalesced(x),
-            xla_coll.reduce_scatter_coalesced(x),
-            xla_coll.all_to_all_coalesced(x),
-        ]
+        ops = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
+        results = [getattr(xla_coll, f"{op}_coalesced")(x, pin_layout=pin_layout) for op in ops]
         results = [each.t().clone() if rank == 1 else each for each in results]
         own = square.chunk(2)[rank]
         expected = [2 * square, square.repeat(2, 1), 2 * own, own.repeat(2, 1)]

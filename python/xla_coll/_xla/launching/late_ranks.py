@@ -11,7 +11,7 @@ from typing import Any
 import torch_xla
 
 from ... import _runtime
-from .. import runtime
+from .. import runtime, scope
 
 _XLAC = torch_xla._XLAC
 _QUERIES = (
@@ -32,7 +32,9 @@ def install() -> None:
         setattr(_XLAC, name, _after_following_launcher(getattr(_XLAC, name)))
     count = _after_following_launcher(_XLAC._xla_get_replication_devices_count)
     # Only xr.world_size() asks this. It settles on 1 if the answer is 0, and else counts devices.
-    _XLAC._xla_get_replication_devices_count = lambda: count() or int(runtime.is_placed())
+    _XLAC._xla_get_replication_devices_count = lambda: (
+        count() or int(runtime.is_placed() or scope.default_group_is_ours())
+    )
 
 
 def refuse_to_ignore_launcher() -> None:

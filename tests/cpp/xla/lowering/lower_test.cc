@@ -149,7 +149,7 @@ TEST(Lowering, ACollectiveIsTheSameModuleOnEveryRank) {
 }
 
 TEST(Lowering, ASubgroupKeepsItsOrderAndOtherReplicasFillUp) {
-  const lowering::Target target{.members = {GlobalRank{4}, GlobalRank{1}}, .world_size = 6};
+  const lowering::Target target{.replicas = {4, 1}, .replica_count = 6};
   const std::string module =
       lowering::Lower({.kind = Kind::kAllGather, .size = 2, .inputs = {F32({1})}}, target);
   std::vector<Dims> groups;
@@ -160,7 +160,7 @@ TEST(Lowering, ASubgroupKeepsItsOrderAndOtherReplicasFillUp) {
 }
 
 TEST(Lowering, ASendAndItsReceiveAreTheSamePairOfReplicas) {
-  lowering::Target target{.members = {GlobalRank{4}, GlobalRank{1}}, .world_size = 6};
+  lowering::Target target{.replicas = {4, 1}, .replica_count = 6};
   for (const Call& call : {Call{.kind = Kind::kSend, .size = 2, .peer = 1, .inputs = {F32({3})}},
                            Call{.kind = Kind::kRecv, .size = 2, .peer = 0, .like = {F32({3})}}}) {
     target.rank = 1 - call.peer;
@@ -173,18 +173,53 @@ TEST(Lowering, ASendAndItsReceiveAreTheSamePairOfReplicas) {
   }
 }
 
-TEST(Lowering, NoInstructionLeavesItsLayoutToTheCompiler) {
+std::vector<Message> Collectives(const Call& call, const lowering::Target& target) {
+  std::vector<Message> found =
+      hlo::Computation(Entry(lowering::Lower(call, target))).instructions();
+  std::erase_if(found, std::not_fn(rewrite::IsCollective));
+  return found;
+}
+
+TEST(Lowering, ByDefaultNothingIsPinnedAndNoArrayHasALayoutToDisagreeOn) {
+  Random random(4);
+  for (int repeat = 0; repeat < 130; ++repeat) {
+    const auto kind = static_cast<Kind>(repeat % static_cast<int>(Kind::kBarrier));
+    const Call call = RandomCall(kind, 1 + random.Below(4), random);
+    SCOPED_TRACE(Serialize(call));
+    for (const Message& each : Collectives(call, WholeWorld(call.size))) {
+      EXPECT_EQ(each.Int(field::kConstrainLayout), 0);
+      for (const TensorSpec& array : Arrays(each.Child(field::kShape))) {
+        EXPECT_LE(array.dims.size(), 1U);
+      }
+    }
+  }
+}
+
+TEST(Lowering, PinLayoutPinsEveryInstructionThatCanBe) {
+  lowering::Target target = WholeWorld(2);
+  target.pin_layout = true;
   for (const Kind kind : {Kind::kAllGather, Kind::kReduceScatter, Kind::kAllToAll, Kind::kAllReduce,
-                          Kind::kBroadcast, Kind::kScatter, Kind::kPermute, Kind::kSend}) {
-    for (const DType dtype : {DType::kF32, DType::kS64, DType::kF64}) {
-      Call call{.kind = kind, .size = 2, .inputs = {{dtype, {2, 2}}}};
-      if (kind == Kind::kPermute) call.sources = call.targets = {0, 1};
-      const hlo::Computation entry(Entry(lowering::Lower(call, WholeWorld(2))));
-      for (const Message& each : entry.instructions()) {
-        if (!rewrite::IsCollective(each) || each.Int(field::kConstrainLayout) != 0) continue;
-        for (const TensorSpec& array : Arrays(each.Child(field::kShape))) {
-          EXPECT_LE(array.dims.size(), 1U) << Info(kind).name;
-        }
+                          Kind::kBroadcast, Kind::kScatter, Kind::kGather, Kind::kReduce}) {
+    const auto found = Collectives({.kind = kind, .size = 2, .inputs = {F32({2, 2})}}, target);
+    ASSERT_EQ(found.size(), 1U);
+    EXPECT_EQ(found[0].Int(field::kConstrainLayout), 1) << Info(kind).name;
+    EXPECT_EQ(Arrays(found[0].Child(field::kShape))[0].dims.size(),
+              kind == Kind::kAllToAll ? 1 : 2);
+  }
+}
+
+TEST(Lowering, ADeviceThatReducesInFloat32IsGivenNoIntegersToReduce) {
+  Random random(5);
+  for (int repeat = 0; repeat < 260; ++repeat) {
+    const auto kind = static_cast<Kind>(repeat % static_cast<int>(Kind::kBarrier));
+    const Call call = RandomCall(kind, 1 + random.Below(4), random);
+    SCOPED_TRACE(Serialize(call));
+    lowering::Target target = WholeWorld(call.size);
+    target.reduces_in_float32 = true;
+    const std::string module = lowering::Lower(call, target);
+    for (const char* opcode : {"all-reduce", "reduce-scatter", "reduce"}) {
+      for (const Message& each : Find(module, opcode)) {
+        EXPECT_NE(Info(Arrays(each.Child(field::kShape))[0].dtype).category, Category::kInteger);
       }
     }
   }
@@ -192,7 +227,7 @@ TEST(Lowering, NoInstructionLeavesItsLayoutToTheCompiler) {
 
 TEST(Lowering, WhatOnlyOurRuntimeCanRunIsRefusedByName) {
   lowering::Target target = WholeWorld(3);
-  target.world_size = 4;
+  target.replica_count = 4;
   EXPECT_NO_THROW(lowering::RequirePortable({.kind = Kind::kAllReduce, .size = 3}, target));
   EXPECT_REFUSED(lowering::RequirePortable({.kind = Kind::kAllGather, .size = 3}, target),
                  "a group of 3 ranks does not divide the 4 replicas");

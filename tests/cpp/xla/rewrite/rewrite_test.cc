@@ -79,6 +79,15 @@ TEST(RewritingIntent, BuffersThatARankDoesNotTouchAreLeftOut) {
   EXPECT_EQ(buffers(Kind::kGather, 0), "2 in, 0 out");
 }
 
+TEST(RewritingIntent, RanksWithTheSameRoleGetTheSameModule) {
+  const auto rewritten = [](Kind kind, int rank) {
+    const Call call{.kind = kind, .size = 4, .inputs = {F32({4})}};
+    return rewrite::Rewrite(GraphWith(call, rank), FakeProcess(rank, 4)).module;
+  };
+  EXPECT_TRUE(rewritten(Kind::kAllGather, 0) == rewritten(Kind::kAllGather, 3));
+  EXPECT_TRUE(rewritten(Kind::kScatter, 1) == rewritten(Kind::kScatter, 3));
+}
+
 TEST(RewritingIntent, AnyGroupNameSurvivesQuoting) {
   const char* group = "a\", b = \\\n\xC3\xA9";
   const std::string module = GraphWith({.kind = Kind::kAllReduce, .size = 4}, 0, false, group);
@@ -91,7 +100,7 @@ TEST(RewritingOptimized, AnInstructionKeepsTheGroupAndTheCallThatItCameFrom) {
     const auto result = rewrite::RewriteOptimized(GraphWith(call, rank, true), FakeProcess(rank, 4),
                                                   std::identity());
     EXPECT_TRUE(result.bare_groups.empty());
-    const Message custom_call = OnlyCustomCall(result);
+    const Message custom_call = Find(result.module, "custom-call").back();  // after any header
     EXPECT_EQ(Attribute(custom_call, "group"), "g");
     EXPECT_TRUE(ParseCall(Attribute(custom_call, "origin")) == call);
     return ParseCall(Attribute(custom_call, "call"));
