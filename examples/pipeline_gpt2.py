@@ -96,6 +96,7 @@ def train_pipeline(
     device, rank = torch_xla.device(), dist.get_rank()
     part = copy.deepcopy(Front(model) if rank == 0 else Back(model)).to(device)
     stage = PipelineStage(part, rank, 2, device)
+    stage.share_weights([{0: "vocabulary.weight", 1: "vocabulary.weight"}])
     schedule = Schedule1F1B(stage, microbatches, next_token_loss)
     # Capturable keeps the step count on the device, so every step is the same graph.
     optimizer = torch.optim.AdamW(part.parameters(), lr, capturable=True)
@@ -107,8 +108,6 @@ def train_pipeline(
             schedule.step(batch[:, :-1].to(device))
         else:
             schedule.step(target=batch[:, 1:].to(device), losses=losses)
-        # Each stage has a copy of the tied weight. Equal gradients keep the copies equal.
-        dist.all_reduce(part.vocabulary.weight.grad)
         optimizer.step()
         torch_xla.sync()
         if stage.is_last:

@@ -6,6 +6,7 @@ from .. import _requirements
 if not _requirements.HAS_XLA:
     raise ImportError(_requirements.WITHOUT_XLA)
 
+from . import _schedules
 from ._clip import clip_grad_norm_
 from ._coordinator import MetadataCoordinator, PipelineError
 from ._metadata import Metadata, TensorSpec
@@ -23,3 +24,5 @@ __all__ = [
     "clip_grad_norm_",
     "pipeline",
 ]
+
+_schedules.install()

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from ._sharing import copies_in
 from ._stage import PipelineStage
 
 
@@ -20,7 +21,7 @@ def clip_grad_norm_(
     """Clips gradients by their norm over all stages, and returns that norm as float32.
 
     Every rank of the pipeline calls it with the stages that it holds. A `DTensor` counts as a
-    whole. Under data parallelism the gradients must already be reduced.
+    whole, and a shared weight once. Under data parallelism the gradients must already be reduced.
     """
     stages = [stages] if isinstance(stages, PipelineStage) else stages
     if not stages:
@@ -38,9 +39,11 @@ def clip_grad_norm_(
             mesh = parameter.device_mesh if isinstance(parameter, DTensor) else None
             by_mesh[mesh].append(parameter)
 
+    copies = copies_in(stages)
+    counted = [[each for each in held if each not in copies] for held in by_mesh.values()]
     norms = torch.stack(
         [torch.zeros((), dtype=torch.float32, device=device)]
-        + [_grad_norm(parameters, norm_type) for parameters in by_mesh.values()]
+        + [_grad_norm(parameters, norm_type) for parameters in counted if parameters]
     )
     if math.isinf(norm_type):
         total = norms.max()

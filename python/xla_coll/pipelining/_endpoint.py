@@ -18,6 +18,8 @@ from ._metadata import Constant, Metadata, TensorSpec, describe
 
 Values = tuple[Any, ...]
 
+SHARED_WEIGHTS = -1  # in place of a microbatch, for what passes before the first or after the last
+
 
 @dataclass(frozen=True)
 class Position:
@@ -33,6 +35,8 @@ class Position:
         return cls(metadata.step, metadata.microbatch, metadata.microbatches, metadata.training)
 
     def __str__(self) -> str:
+        if self.microbatch == SHARED_WEIGHTS:
+            return f"exchanging shared weights in step {self.step}"
         mode = "training" if self.training else "evaluating"
         return f"{mode} microbatch {self.microbatch} of {self.microbatches} in step {self.step}"
 
@@ -68,7 +72,6 @@ class Endpoint:
         self._rank = dist.get_rank(group)
         self._arrived: defaultdict[tuple[int, int], deque[list[torch.Tensor]]] = defaultdict(deque)
         self._sends: list[dist.Work] = []
-        self._running: set[int] = set()
 
     @classmethod
     def of(cls, group: dist.ProcessGroup | None) -> Endpoint:
@@ -76,21 +79,14 @@ class Endpoint:
         group = group or dist.group.WORLD
         return cls._by_group.setdefault(group, cls(group))
 
-    def begin_step(self, stage: int) -> None:
-        """Notes that `stage` has work to do. Raises if the pipeline has failed."""
-        self._coordinator.flush()
-        self._running.add(stage)
+    def flush(self) -> None:
+        """Completes the sends, or raises if the pipeline has failed.
 
-    def end_step(self, stage: int) -> None:
-        """Completes the sends once no stage on this rank has work left.
-
-        Gloo completes a send when it is received, so to wait any sooner could deadlock.
+        Gloo completes a send when it is received, so to wait within a step could deadlock.
         """
-        self._running.discard(stage)
-        if not self._running:
-            self._coordinator.flush()
-            while self._sends:
-                self._sends.pop().wait()
+        self._coordinator.flush()
+        while self._sends:
+            self._sends.pop().wait()
 
     def fail(self, reason: str) -> None:
         """Ends the pipeline on every rank with `reason`."""

@@ -1,19 +1,20 @@
 """The stage that PyTorch's schedules drive."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from .. import _devices
 from ._backward import Backward
 from ._coordinator import PipelineError
-from ._endpoint import Endpoint, Position, Values
+from ._endpoint import SHARED_WEIGHTS, Endpoint, Position, Values
 from ._metadata import describe
-from ._torch import SelfSendingStage, tree_map
+from ._torch import SelfSendingStage
 
 _Examples = torch.Tensor | tuple[torch.Tensor, ...]
 
@@ -67,24 +68,95 @@ class PipelineStage(SelfSendingStage):
         self._sources = [] if self.is_first else [stage_index - 1]
         self._endpoint = Endpoint.of(group)
         self._step = -1
+        self._loss_weights: Sequence[float] | None = None
+        # By stage: our names for the weights that we own and it copies, or the reverse.
+        self._shared_names: dict[int, list[str]] = {}
+        self.has_new_sharing = False
         # By microbatch: what was received and sent, each by stage, until the backward pass.
         self._in_flight: dict[int, tuple[dict[int, Values], dict[int, Values]]] = {}
         # By microbatch: what remains of a split backward pass.
         self._weight_passes: dict[int, Backward | Callable[[], None]] = {}
 
+    def share_weights(self, weights: Iterable[Mapping[int, str]]) -> None:
+        """Declares the weights that several stages have copies of. Give all stages the same list.
+
+        Each maps the indices of those stages to the name of the parameter in that stage's module,
+        as in ``{0: "embedding.weight", 3: "head.weight"}``. The next step gives every copy the
+        value of the earliest stage's, and each step gives all of them the sum of their gradients.
+        """
+        shared: dict[int, list[str]] = {}
+        for names in weights:
+            if not set(names) <= set(range(self.num_stages)):
+                raise ValueError(
+                    f"share_weights: weights has {names}, but there are {self.num_stages} stages"
+                )
+            if (name := names.get(self.stage_index)) is None:
+                continue
+            try:
+                self._parameter(name)
+            except AttributeError as error:
+                raise ValueError(
+                    f"share_weights: weights has {names}, but in stage {self.stage_index} {error}"
+                ) from None
+            owner, *borrowers = sorted(names)
+            for peer in borrowers if owner == self.stage_index else [owner]:
+                shared.setdefault(peer, []).append(name)
+        self._shared_names = dict(sorted(shared.items()))
+        self.has_new_sharing = bool(shared)
+
+    def shared_weights(self) -> dict[int, list[torch.nn.Parameter]]:
+        """By stage: our copies of the weights of an earlier one, or what a later one copies."""
+        return {peer: [*map(self._parameter, names)] for peer, names in self._shared_names.items()}
+
+    def send_shared(self, target: int, tensors: Sequence[torch.Tensor | None]) -> None:
+        """Sends weights or their gradients to that stage, which may then write to them."""
+        if self.stage_index_to_group_rank[target] == self.group_rank:
+            tensors = [None if tensor is None else tensor.clone() for tensor in tensors]
+        self._send({target: tuple(tensors)}, SHARED_WEIGHTS)
+        self._launch()
+
+    def recv_shared(self, source: int) -> Values:
+        return self._recv([source], SHARED_WEIGHTS)[source]
+
+    def begin_step(
+        self, microbatches: int, trains: bool, loss_weights: Sequence[float] | None
+    ) -> None:
+        """`loss_weights` has a factor for each microbatch's loss, unless they just add up."""
+        self.flush()
+        self.chunks, self.has_backward, self._loss_weights = microbatches, trains, loss_weights
+        self._step += 1
+
     def clear_runtime_states(self) -> None:
-        """Begins a step."""
         self.output_chunks.clear()
         self._in_flight.clear()
         self._weight_passes.clear()
-        self._step += 1
-        self._endpoint.begin_step(self.stage_index)
+
+    def flush(self) -> None:
+        """Completes the sends of this rank's stages. Raises if the pipeline has failed."""
+        self._endpoint.flush()
+
+    def fail(self, error: Exception) -> None:
+        """Ends the pipeline on every rank because of `error`."""
+        reason = f"stage {self.stage_index} failed: {type(error).__name__}: {error}"
+        self._endpoint.fail(str(error) if isinstance(error, PipelineError) else reason)
+
+    @contextlib.contextmanager
+    def action(self) -> Iterator[None]:
+        """Starts a fresh graph, and tells the other ranks if the work in it fails."""
+        try:
+            # An optimizer step or a loss that is still pending would make this graph differ from
+            # that of the other microbatches, and wait with it for the neighbour.
+            self._launch()
+            yield
+        except Exception as error:
+            self.fail(error)
+            raise
 
     def forward_one_chunk(
         self, fwd_chunk_id: int, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
     ) -> Any:
         """Receives the inputs of a microbatch, runs the module and sends its outputs."""
-        with self._action(), torch.set_grad_enabled(self.has_backward):
+        with self.action(), torch.set_grad_enabled(self.has_backward):
             received = self._recv(self._sources, fwd_chunk_id)
             output, sent = self._forward(received, args, kwargs or {})
             self._send(sent, fwd_chunk_id)
@@ -108,26 +180,17 @@ class PipelineStage(SelfSendingStage):
 
         Unless `full_backward`, the weights are left to `backward_weight_one_chunk`.
         """
-        with self._action():
+        with self.action():
             if self.has_backward:
                 self._backward(bwd_chunk_id, loss, full_backward, last_backward)
                 self._launch()
-            if last_backward:
-                self._end_step()
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
         """Accumulates the weight gradients of a microbatch whose backward pass was split."""
-        with self._action():
+        with self.action():
             if self.has_backward:
                 self._backward_weights(bwd_chunk_id, last_backward)
                 self._launch()
-            if last_backward:
-                self._end_step()
-
-    def scale_grads(self, grad_scale_factor: int) -> None:
-        """Divides the gradients, except in evaluation, where the schedules also ask for it."""
-        if self.has_backward:
-            super().scale_grads(grad_scale_factor)
 
     def _forward(
         self, received: dict[int, Values], args: Values, kwargs: dict[str, Any]
@@ -190,7 +253,8 @@ class PipelineStage(SelfSendingStage):
         if self.is_last:
             if loss is None or loss.numel() != 1:
                 raise PipelineError(f"loss_fn must return one number, not {describe([loss])}")
-            return ([loss], [torch.ones_like(loss)]) if loss.requires_grad else ([], [])
+            weight = self._loss_weights[microbatch] if self._loss_weights else 1
+            return ([loss], [torch.full_like(loss, weight)]) if loss.requires_grad else ([], [])
         roots, grads = [], []
         for target, replies in self._recv(sent, microbatch).items():
             for output, grad in zip(sent[target], replies, strict=True):
@@ -206,12 +270,6 @@ class PipelineStage(SelfSendingStage):
         else:
             weight_pass()
 
-    def _end_step(self) -> None:
-        self.output_chunks = tree_map(
-            lambda value: value.detach() if _needs_grad(value) else value, self.output_chunks
-        )
-        self._endpoint.end_step(self.stage_index)
-
     def _send(self, values_by_stage: dict[int, Values], microbatch: int) -> None:
         for target, values in values_by_stage.items():
             rank = self.stage_index_to_group_rank[target]
@@ -225,18 +283,11 @@ class PipelineStage(SelfSendingStage):
         assert self.chunks is not None, "a schedule sets it before the first microbatch"
         return Position(self._step, microbatch, self.chunks, self.has_backward)
 
-    @contextlib.contextmanager
-    def _action(self) -> Iterator[None]:
-        """Starts a fresh graph, and tells the other ranks if the work in it fails."""
-        try:
-            # An optimizer step or a loss that is still pending would make this graph differ from
-            # that of the other microbatches, and wait with it for the neighbour.
-            self._launch()
-            yield
-        except Exception as error:
-            reason = f"stage {self.stage_index} failed: {type(error).__name__}: {error}"
-            self._endpoint.fail(str(error) if isinstance(error, PipelineError) else reason)
-            raise
+    def _parameter(self, name: str) -> torch.nn.Parameter:
+        """Looked up at each use, since sharding a module replaces its parameters."""
+        if isinstance(self.submod, DistributedDataParallel):
+            name = f"module.{name}"
+        return self.submod.get_parameter(name)
 
     def _launch(self) -> None:
         _devices.sync(self.device)

@@ -5,22 +5,30 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import wrapt
 from torch.distributed.pipelining import Pipe, PipelineStage
 from torch.distributed.pipelining._IR import _modify_graph_op_device, annotate_split_points
+from torch.distributed.pipelining.schedules import PipelineScheduleMulti, PipelineScheduleSingle
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = [
     "HandshakeFreeStage",
+    "Schedule",
     "SelfSendingStage",
     "annotate_split_points",
     "input_guard",
+    "plan_of",
     "retarget_factories",
     "split_program",
+    "stages_of",
     "tree_leaves",
     "tree_map",
+    "wrap_steps",
 ]
+
+Schedule = PipelineScheduleSingle | PipelineScheduleMulti
 
 
 class HandshakeFreeStage(PipelineStage):
@@ -39,7 +47,6 @@ class SelfSendingStage(HandshakeFreeStage):
     def _prepare_forward_infra(
         self, num_microbatches: int, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
     ) -> tuple[Any, ...]:
-        self.chunks = num_microbatches
         return ()
 
     def _prepare_backward_infra(self, num_microbatches: int) -> None:
@@ -72,6 +79,21 @@ class SelfSendingStage(HandshakeFreeStage):
         """Runs a backward pass. A data-parallel module reduces its gradients only if `last`."""
         arguments = {"stage_output": roots, "output_grads": grads, "input_values": []}
         self.backward_maybe_with_nosync("full", arguments, last_backward=last)
+
+
+def wrap_steps(wrapper: Callable[..., Any]) -> None:
+    """Has `wrapper` take every schedule's ``step``, which ``eval`` calls too."""
+    for base in (PipelineScheduleSingle, PipelineScheduleMulti):
+        wrapt.wrap_function_wrapper(base, "step", wrapper)
+
+
+def stages_of(schedule: Schedule) -> Sequence[Any]:
+    return schedule._stages if isinstance(schedule, PipelineScheduleMulti) else [schedule._stage]
+
+
+def plan_of(schedule: Schedule) -> tuple[int, bool]:
+    """The number of microbatches in the step that is starting, and whether it trains."""
+    return schedule._n_microbatches, schedule._has_backward
 
 
 def split_program(

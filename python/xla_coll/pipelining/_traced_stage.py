@@ -8,6 +8,7 @@ from torch.distributed.pipelining import Pipe
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.graph import CodeGen
 
+from . import _tied_weights
 from ._endpoint import Values
 from ._stage import PipelineStage
 from ._torch import retarget_factories, tree_leaves
@@ -20,7 +21,7 @@ def build_stage(
     """Takes the place of ``pipe.build_stage``, and likewise moves the stage's module to `device`.
 
     Only the first stage is given the model's inputs. Each value goes straight to the stages that
-    use it, however far ahead they are.
+    use it, however far ahead they are. Weights that are tied in the model stay tied.
     """
     module = pipe.get_stage_module(stage_index)
     assert isinstance(module, GraphModule)
@@ -29,7 +30,13 @@ def build_stage(
     module.graph.set_codegen(CodeGen())
     module.recompile()
     retarget_factories(module, torch.device(device))
-    return _TracedStage(pipe, module.to(device), stage_index, device, group)
+    weights = _tied_weights.find(pipe)
+    module.to(device)
+    for names in weights:
+        _tied_weights.tie(module, names.get(stage_index, []))
+    stage = _TracedStage(pipe, module, stage_index, device, group)
+    stage.share_weights({index: it[0] for index, it in names.items()} for names in weights)
+    return stage
 
 
 class _TracedStage(PipelineStage):

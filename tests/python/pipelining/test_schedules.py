@@ -70,9 +70,7 @@ def test_training_matches_on_host_tensors(workers, name, backend):
 def _evaluate_around_training(name):
     model = language_model(stage_count(name, 2))
     stages = split_by_hand(model, name, "xla")
-    # PyTorch's DualPipeV does not scale after a split backward pass, whatever the stage.
-    averages = name != "DualPipeV"
-    schedule = make_schedule(name, stages, 4, scale_grads=averages)
+    schedule = make_schedule(name, stages, 4, scale_grads=True)
     tokens, target = batch(8)
     expected = model(tokens)
 
@@ -84,7 +82,7 @@ def _evaluate_around_training(name):
 
     evaluate()
     run(schedule.step, stages, tokens, target)
-    (squared_error(expected, target) / (4 if averages else 1)).backward()
+    (squared_error(expected, target) / 4).backward()
     evaluate()
 
 
