@@ -10,6 +10,17 @@ from . import _requirements, _runtime, _settings
 __all__ = ["Accelerator"]
 
 
+class _Devices(list[torch.device]):
+    """Lightning counts its devices just before ``xmp.spawn``, but does not pass the number on.
+
+    That is the one moment at which we can tell which of several Trainers is being launched.
+    """
+
+    def __len__(self) -> int:
+        os.environ["CPU_NUM_DEVICES"] = str(count := super().__len__())
+        return count
+
+
 class Accelerator(XLAAccelerator):  # type: ignore[misc]
     """For the `accelerator` of a Trainer or a Fabric. Each of its `devices` is a process."""
 
@@ -42,8 +53,7 @@ class Accelerator(XLAAccelerator):  # type: ignore[misc]
 
     @staticmethod
     def get_parallel_devices(devices: int) -> list[torch.device]:
-        os.environ["CPU_NUM_DEVICES"] = str(devices)  # the strategy does not pass it to xmp.spawn
-        return [torch.device("xla", index) for index in range(devices)]
+        return _Devices(torch.device("xla", index) for index in range(devices))
 
     def get_device_stats(self, device: object) -> dict[str, int]:
         return {}  # XLA's CPU runtime keeps none

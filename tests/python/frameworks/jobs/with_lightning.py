@@ -39,12 +39,14 @@ def with_trainer(resume):
         logger=False,
         default_root_dir=DIRECTORY,
     )
+    lightning.Trainer(accelerator=Accelerator(), devices=3, logger=False)  # made, but not launched
     checkpoint = DIRECTORY / f"step={toy.SAVED_AT}.ckpt" if resume else None
     trainer.fit(module := Module(int(resume)), DataLoader(toy.TOKENS, 4), ckpt_path=checkpoint)
     return toy.flat(module.state_dict())
 
 
 def train(fabric, resume):
+    assert fabric.world_size == 2
     net = toy.Net(int(resume))
     net, optimizer = fabric.setup(net, toy.sgd(net))
     loader = fabric.setup_dataloaders(DataLoader(toy.TOKENS, 4))
@@ -63,6 +65,7 @@ def train(fabric, resume):
 
 def with_fabric(resume):
     fabric = lightning.Fabric(accelerator=Accelerator(), devices=2)
+    lightning.Fabric(accelerator=Accelerator(), devices=3)  # which must not change that number
     return torch.tensor(fabric.launch(train, resume))
 
 
