@@ -16,10 +16,15 @@ class CpuPlugin(plugins.DevicePlugin):
 
         return runtime.prepare_plugin()
 
+    def host_index(self) -> int:
+        from xla_coll._xla.launching import hosts
+
+        return hosts.index()
+
     def physical_chip_count(self) -> int:
         from xla_coll._xla.launching import spawn
 
-        return spawn.prepare_launch()
+        return spawn.rank_count()
 
     def configure_multiprocess(self, local_rank: int, local_world_size: int) -> None:
         from xla_coll._xla.launching import spawn

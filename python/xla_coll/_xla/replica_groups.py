@@ -28,21 +28,22 @@ def group_of(ranks: Sequence[int]) -> str:
         return dist.group.WORLD.group_name  # type: ignore[union-attr]
     name = "ranks:" + ",".join(map(str, ranks))
     if not _C.has_group(name):
-        world, place = dist.group.WORLD, _place()
+        world, own = dist.group.WORLD, place()
         store = _launcher_store() if world is None else c10d.default_store()
         _backend.connect(
             dist.PrefixStore(f"{_backend.NAME}/{name}", store),
             name,
             ranks,
-            ranks.index(place.rank),
-            place.world_size,
+            ranks.index(own.rank),
+            own.world_size,
             dist.default_pg_timeout if world is None else c10d.timeout_of(world),
             _C.Role.IMPLICIT,
         )
     return name
 
 
-def _place() -> _runtime.Place:
+def place() -> _runtime.Place:
+    """This process's rank among those that `group_of` speaks of."""
     if xr.is_spmd():
         return _runtime.Place(xr.process_index(), xr.process_count())
     return _runtime.Place(xr.global_ordinal(), xr.world_size())
@@ -51,6 +52,6 @@ def _place() -> _runtime.Place:
 def _launcher_store() -> dist.Store:
     global _store
     if _store is None:
-        is_alone = _place().world_size == 1
+        is_alone = place().world_size == 1
         _store = dist.HashStore() if is_alone else next(dist.rendezvous("env://"))[0]
     return _store

@@ -65,11 +65,7 @@ def _select(place: _runtime.Place) -> None:
         return
     _place, _is_placed = place, True
     # torch_xla takes its device from the environment, and from nowhere else.
-    os.environ.update(
-        PJRT_DEVICE=_runtime.DEVICE_TYPE,
-        PJRT_LOCAL_PROCESS_RANK=os.environ.get("LOCAL_RANK", str(place.rank)),
-        PJRT_LOCAL_PROCESS_COUNT=os.environ.get("LOCAL_WORLD_SIZE", str(place.world_size)),
-    )
+    os.environ["PJRT_DEVICE"] = _runtime.DEVICE_TYPE
     # The cache behind xr.world_size() would settle on 1 under torchrun. torch_xla's own way to
     # fill it starts the runtime, which a program with only host tensors must not.
     xr._ORDINAL, xr._WORLD_SIZE = place  # type: ignore[assignment]

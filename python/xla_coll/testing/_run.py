@@ -4,8 +4,7 @@ import atexit
 import functools
 import os
 import pickle
-import socket
-import uuid
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -14,7 +13,8 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from .. import _C, _devices, _requirements, _runtime
+from .. import _C, _requirements, _runtime
+from .._launch import loopback, roster
 from . import _pickling, _rank
 from ._faults import Fault
 from ._workers import Workers
@@ -56,9 +56,9 @@ def run(
     workers = _warm.pop(key, None) if is_shared else None
     workers = workers or _Job(ranks, hosts, env, mode, preload)
     try:
-        store = Path(workers.directory.name, uuid.uuid4().hex) if group else None
-        call = functools.partial(function, *args)
-        results = workers.run(_as_job, call, mode, store, timeout, limit=limit, faults=faults)
+        directory = Path(tempfile.mkdtemp(dir=workers.directory.name))
+        job = functools.partial(function, *args), mode, directory, timeout if group else None
+        results = workers.run(_as_job, *job, limit=limit, faults=faults)
     except BaseException:
         workers.close()
         raise
@@ -90,8 +90,7 @@ class _Job(Workers):
         mode: Mode,
         preload: Sequence[str],
     ) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
+        self._reserved = loopback.reserve_port()
         self._hosts = hosts
         if mode == "spmd":
             env = {"XLA_USE_SPMD": "1", **(env or {})}
@@ -104,11 +103,16 @@ class _Job(Workers):
             "WORLD_SIZE": self.size,
             "LOCAL_RANK": hosts[:rank].count(hosts[rank]),
             "LOCAL_WORLD_SIZE": hosts.count(hosts[rank]),
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": self._port,
+            "GROUP_RANK": list(dict.fromkeys(hosts)).index(hosts[rank]),
+            "MASTER_ADDR": loopback.ADDRESS,
+            "MASTER_PORT": self._reserved.getsockname()[1],
             "TORCHELASTIC_RUN_ID": "xla_coll.testing",
         }
         return functools.partial(_prepare, variables)
+
+    def close(self) -> None:
+        super().close()
+        self._reserved.close()
 
 
 def _prepare(variables: dict[str, object]) -> None:
@@ -116,15 +120,18 @@ def _prepare(variables: dict[str, object]) -> None:
     _runtime.select_from_launcher()
 
 
-def _as_job(call: Callable[[], Any], mode: Mode, store: Path | None, timeout: float) -> bytes:
-    if store:
-        _rank.join_group(store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), timeout)
-        if mode != "host":
-            _devices.available()  # autograd counts devices once, and must find this one
+def _as_job(call: Callable[[], Any], mode: Mode, directory: Path, timeout: float | None) -> bytes:
+    """Makes a default group if there is a `timeout` for it."""
+    place = _runtime.Place(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    roster.join(directory, place)
+    if timeout is not None:
+        _rank.join_group(directory / "store", *place, timeout)
     # Forked or reused ranks would draw the same numbers, and hide a missing broadcast.
     numpy.random.seed()
     seed = torch.default_generator.seed()
-    if store and mode == "xla":  # the processes of SPMD must share their device's seed
+    if (
+        timeout is not None and mode == "xla"
+    ):  # the processes of SPMD must share their device's seed
         from .._xla import device
 
         device.seed(seed >> 1)
@@ -133,5 +140,6 @@ def _as_job(call: Callable[[], Any], mode: Mode, store: Path | None, timeout: fl
     if dist.is_initialized():
         dist.destroy_process_group()
     _C.close_all()
+    roster.leave()
     _C.exit_if_any_failure_is_unread()
     return result

@@ -26,6 +26,7 @@ from .._requirements import LIBPYTHON
 # What would give a rank its client's own place in a job, or its client's devices.
 _NOT_INHERITED = (
     "CPU_NUM_DEVICES",
+    "GROUP_RANK",
     "LOCAL_RANK",
     "LOCAL_WORLD_SIZE",
     "MASTER_PORT",

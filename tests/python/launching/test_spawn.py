@@ -19,7 +19,10 @@ import torch_xla.runtime as xr
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from torch_xla._internal import pjrt
 
+import listeners
 from network import free_port
+from xla_coll import testing
+from xla_coll._launch import loopback
 from xla_coll._requirements import LIBPYTHON
 from xla_coll.testing import Workers
 
@@ -94,12 +97,12 @@ class Unpicklable(Exception):
 
 
 def fail_on_rank_1(index, how):
-    if how != "early":
+    if "early" not in how:
         gathered()
     if index == 1:
         if how == "die":
             os._exit(3)
-        if how == "return":
+        if "return" in how:
             return
         raise Unpicklable("very", "odd") if how == "odd" else KeyError("lost")
     gathered()
@@ -113,6 +116,7 @@ def fail_on_rank_1(index, how):
         ("odd", RuntimeError, "very odd"),
         ("die", (BrokenProcessPool, dist.DistBackendError), "terminated abruptly|rank 1 died"),
         ("return", dist.DistBackendError, "rank 1 exited"),
+        ("return early", dist.DistBackendError, "rank 1 exited"),
     ],
 )
 def test_a_rank_that_ends_early_fails_the_launch_at_once(how, error, message):
@@ -224,3 +228,72 @@ def test_ranks_may_name_their_own_port_and_ignore_a_world_of_one():
 
     env = {"PJRT_DEVICE": "XLACOLL", "CPU_NUM_DEVICES": "2", "RANK": "0", "WORLD_SIZE": "1"}
     assert as_script(functools.partial(main, str(free_port())), **env) == {0: 2, 1: 2}
+
+
+def wait_for_a_rank_that_returns(absent, call):
+    if call == "new_group":
+        dist.init_process_group("xla_coll")
+        dist.barrier()
+    if xr.global_ordinal() != absent:
+        with pytest.raises(dist.DistError, match=f"rank {absent} exited without taking part"):
+            dist.new_group() if call == "new_group" else dist.init_process_group(*call)
+        return "told"
+
+
+@pytest.mark.parametrize(
+    "absent, call",
+    [
+        (0, ("xla_coll", "env://")),
+        (1, ("gloo", "env://")),
+        (1, ("xla", "xla://")),
+        (1, "new_group"),
+    ],
+    ids=str,
+)
+def test_a_rank_that_returns_is_named_by_those_who_would_make_a_group_with_it(absent, call):
+    results = forked(functools.partial(wait_for_a_rank_that_returns, absent, call))
+    assert results == {absent: None, 1 - absent: "told"}
+
+
+def meet_in_turn(backend, methods):
+    totals = [len(gathered())]
+    for method in methods:
+        dist.init_process_group(backend, init_method=method, timeout=timedelta(seconds=60))
+        dist.all_reduce(total := torch.ones(1))
+        totals.append(total.item())
+        dist.destroy_process_group()
+    return totals
+
+
+@pytest.mark.parametrize("backend", ["xla_coll", "gloo"])
+@pytest.mark.parametrize("methods", [("xla://", "env://"), ("env://", "xla://")], ids="".join)
+def test_the_init_methods_work_in_either_order(backend, methods):
+    assert forked(functools.partial(meet_in_turn, backend, methods)) == {0: [2] * 3, 1: [2] * 3}
+
+
+def test_they_also_do_for_ranks_that_have_only_a_launchers_variables():
+    assert testing.run(meet_in_turn, "xla_coll", ("xla://", "env://"), group=False) == [[2] * 3] * 2
+
+
+@pytest.mark.parametrize("method", ["env://", "xla://", "tcp://localhost:{}"])
+def test_a_launch_listens_only_on_loopback(method):
+    with loopback.reserve_port() as reserved:
+        job = functools.partial(listeners.of_job, method.format(reserved.getsockname()[1]))
+        assert forked(job) == {0: {"127.0.0.1"}, 1: {"127.0.0.1"}}
+
+
+def differentiate_on_the_cpu_and_then_on_xla():
+    gradients = []
+    for device in ("cpu", "xla"):
+        weight = torch.ones(2).to(device).requires_grad_()
+        (3 * weight).sum().backward()
+        gradients += [weight.grad.tolist(), torch.autograd.grad(weight.sum(), weight)[0].tolist()]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to("xla"))
+    model(torch.tensor([[2.0 * dist.get_rank()]]).to("xla")).sum().backward()
+    return gradients, model.module.weight.grad.item()
+
+
+def test_a_backward_pass_before_xla_starts_does_not_break_those_on_xla():
+    with Workers(2) as ranks:
+        results = ranks.run(differentiate_on_the_cpu_and_then_on_xla)
+    assert results == [([[3, 3], [1, 1]] * 2, 1)] * 2

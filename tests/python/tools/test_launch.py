@@ -1,6 +1,7 @@
 """Whole jobs, started as users start them."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+import listeners
 import namespaces
 from network import free_port
 from ranks import DEVICES
@@ -28,6 +30,22 @@ def test_the_demo_runs_quietly_even_if_dev_shm_is_full():
     done = subprocess.run(command, timeout=240, **CAPTURE)
     assert (done.returncode, done.stderr) == (0, "")
     assert "Wrong elements, on all ranks together: 0" in done.stdout
+
+
+def test_the_ranks_of_run_and_their_launcher_listen_only_on_loopback():
+    env = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}
+    done = subprocess.run([*XLA_COLL, "run", listeners.__file__], env=env, timeout=240, **CAPTURE)
+    assert re.findall("{.*}", done.stdout) == ["{'127.0.0.1'}"] * 2, done.stderr
+
+
+def test_run_names_a_rank_that_ends_before_the_group_is_made(tmp_path):
+    (script := tmp_path / "early.py").write_text(
+        "import os, torch.distributed as dist\n"
+        "if os.environ['RANK'] == '0':\n"
+        "    dist.init_process_group('xla_coll')\n"
+    )
+    done = subprocess.run([*XLA_COLL, "run", script], timeout=240, **CAPTURE)
+    assert done.returncode == 1 and "rank 1 exited without taking part" in done.stderr
 
 
 def test_torchrun_restarts_a_killed_job_from_its_checkpoint(tmp_path):

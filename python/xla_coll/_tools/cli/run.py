@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import socket
 import sys
 from pathlib import Path
 
@@ -46,6 +45,8 @@ def launch(ranks: int, argv: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    from ..._launch import loopback, roster
+
     os.environ["XLA_COLL_AUTOLOAD"] = "1"
     if not _runtime.accelerator():
         os.environ["PJRT_DEVICE"] = _runtime.DEVICE_TYPE
@@ -54,12 +55,11 @@ def launch(ranks: int, argv: list[str]) -> int:
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, library_path))
     os.environ.setdefault("OMP_NUM_THREADS", str(_runtime.threads_for_each(ranks)))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    store = loopback.serve()  # which torchrun shares, where its own would take any address
+    master = [f"--master-addr={store.host}", f"--master-port={store.port}"]
     try:
-        torchrun.main(
-            [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}", *argv]
-        )
+        with roster.for_children():
+            torchrun.main([f"--nproc-per-node={ranks}", *master, *argv])
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         print(f"xla-coll: rank {rank} ended with status {failure.exitcode}", file=sys.stderr)

@@ -35,6 +35,11 @@ def install() -> None:
     _XLAC._xla_get_replication_devices_count = lambda: count() or int(runtime.is_placed())
 
 
+def follow_launcher() -> None:
+    if not _XLAC._xla_runtime_is_initialized():
+        _runtime.select_from_launcher()
+
+
 def refuse_to_ignore_launcher() -> None:
     """Raises if a launcher says that there are several ranks, and XLA does not know its own."""
     if runtime.is_placed() or _runtime.accelerator():
@@ -57,8 +62,7 @@ def refuse_to_ignore_launcher() -> None:
 def _after_following_launcher(query: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(query)
     def hooked(*args: Any) -> Any:
-        if not _XLAC._xla_runtime_is_initialized():
-            _runtime.select_from_launcher()
+        follow_launcher()
         refuse_to_ignore_launcher()
         return query(*args)
 

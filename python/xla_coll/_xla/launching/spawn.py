@@ -1,17 +1,18 @@
 """The ranks that ``torch_xla.launch``, ``xmp.spawn`` and ``pjrt.run_multiprocess`` start.
 
 torch_xla makes the processes. We give each the variables that torchrun would, and hear of their
-errors through a store in the parent.
+errors through a store in a file, which other users cannot write.
 """
 
+import contextlib
 import functools
 import os
 import pickle
-import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,16 +21,15 @@ import torch_xla.runtime as xr
 from torch_xla._internal import pjrt
 
 from ... import _C, _runtime, _settings
+from ..._launch import loopback, roster
 from .. import replica_groups
 from . import late_ranks
 
-_ADDRESS = "127.0.0.1"
-_PORT_VARIABLE = "_XLA_COLL_LAUNCH_PORT"  # which spawned and forked processes both inherit
+# The directory and the port of a launch. Spawned and forked processes both inherit a variable.
+_VARIABLE = "_XLA_COLL_LAUNCH"
 _FIRST_ERROR = "xla_coll/first error"
-_MASTER_PORT = "xla_coll/master port"  # which rank 0 serves, unless the program names another
 
-_store: dist.Store | None = None  # in the parent, during a launch
-_parent: dist.Store | None = None  # a rank's connection to that
+_store: dist.Store | None = None  # in a rank
 
 
 def install() -> None:
@@ -39,46 +39,40 @@ def install() -> None:
     # rank 0 is waiting for. It does stop all ranks when one dies.
     @functools.wraps(stock)
     def run_multiprocess(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        global _store
         if xr.device_type() != _runtime.DEVICE_TYPE or _has_peers():
             return stock(fn, *args, **kwargs)
-        try:
-            return stock(functools.partial(_run_or_die, fn), *args, **kwargs)
-        except BrokenProcessPool:
-            if _store is None or not _store.check([_FIRST_ERROR]):
-                raise
-            error, text = pickle.loads(_store.get(_FIRST_ERROR))
-            raise error from RuntimeError(text)
-        finally:
-            _store = None
-            os.environ.pop(_PORT_VARIABLE, None)
+        with _launch() as store:
+            try:
+                return stock(functools.partial(_run_or_die, fn), *args, **kwargs)
+            except BrokenProcessPool:
+                if not store.check([_FIRST_ERROR]):
+                    raise
+                error, text = pickle.loads(store.get(_FIRST_ERROR))
+                raise error from RuntimeError(text)
 
     pjrt.run_multiprocess = run_multiprocess
 
 
-def prepare_launch() -> int:
+def rank_count() -> int:
     """Runs in the parent, and returns the number of processes to start."""
-    global _store
     if _has_peers():
         return 1  # another launcher has started the ranks, and the child takes this one's place
     late_ranks.refuse_to_ignore_launcher()
-    ranks = _settings.cpu_devices()
-    _store = store = dist.TCPStore(_ADDRESS, 0, is_master=True, wait_for_workers=False)
-    os.environ[_PORT_VARIABLE] = str(store.port)
-    with socket.create_server((_ADDRESS, 0)) as probe:
-        store.set(_MASTER_PORT, str(probe.getsockname()[1]))
-    return ranks
+    return _settings.cpu_devices()
 
 
 def become_rank(rank: int, size: int) -> None:
     """Runs in each process before XLA starts. Under torchrun there is nothing to do."""
-    global _parent
-    if not (port := os.environ.pop(_PORT_VARIABLE, None)):
+    global _store
+    if not (launch := os.environ.pop(_VARIABLE, None)):
         return
-    _parent = store = dist.TCPStore(_ADDRESS, int(port))
+    directory, _, port = launch.rpartition(":")
+    _store = store = _store_in(directory)
+    roster.join(Path(directory), _runtime.Place(rank, size))
+    loopback.confine_stores()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), CPU_NUM_DEVICES="1")
-    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
-    os.environ.update(MASTER_ADDR=_ADDRESS, MASTER_PORT=store.get(_MASTER_PORT).decode())
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size), GROUP_RANK="0")
+    os.environ.update(MASTER_ADDR=loopback.ADDRESS, MASTER_PORT=port)
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if "OMP_NUM_THREADS" not in os.environ:
@@ -94,7 +88,24 @@ def become_only_rank() -> None:
     if not _runtime.launcher_place():
         late_ranks.refuse_to_ignore_launcher()
         os.environ["CPU_NUM_DEVICES"] = "1"
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        loopback.confine_stores()
         _runtime.select(0, 1)
+
+
+@contextlib.contextmanager
+def _launch() -> Iterator[dist.Store]:
+    """Rank 0 serves the port, unless the program names another."""
+    with roster.new_directory() as directory, loopback.reserve_port() as reserved:
+        os.environ[_VARIABLE] = f"{directory}:{reserved.getsockname()[1]}"
+        try:
+            yield _store_in(directory)
+        finally:
+            del os.environ[_VARIABLE]
+
+
+def _store_in(directory: str) -> dist.Store:
+    return dist.FileStore(f"{directory}/store")
 
 
 def _has_peers() -> bool:
@@ -104,17 +115,18 @@ def _has_peers() -> bool:
 
 def _run_or_die(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Ends this rank's groups as the end of a script would, since the process outlives `fn`."""
-    assert _parent is not None
+    assert _store is not None
     try:
         return fn(*args, **kwargs)
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
-            _parent.compare_set(_FIRST_ERROR, "", _pickled(error))  # type: ignore[arg-type]
+            _store.compare_set(_FIRST_ERROR, "", _pickled(error))  # type: ignore[arg-type]
             sys.stdout.flush()
             os._exit(1)
         return None  # in the parent, SystemExit would hide the errors of the other ranks
     finally:
         _C.close_all()
+        roster.leave()
         sys.stdout.flush()
         _C.exit_if_any_failure_is_unread()
 

@@ -1,0 +1,1 @@
+"""What the launchers that start ranks on one host have in common."""

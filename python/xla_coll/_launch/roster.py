@@ -1,0 +1,104 @@
+"""Tells the ranks of a launch which of them have ended, so that none waits for those.
+
+Ranks in a group see each other go. Before there is a group, they have only a directory of their
+launcher's, in which they leave empty files.
+"""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+from .. import _runtime
+
+_VARIABLE = "_XLA_COLL_ROSTER"  # the launcher's process id, and its directory
+_POLL_SECONDS = 0.01
+
+
+@dataclasses.dataclass
+class _Membership:
+    directory: Path
+    place: _runtime.Place
+    meetings: int = 0
+
+
+_own: _Membership | None = None
+
+
+def new_directory() -> tempfile.TemporaryDirectory[str]:
+    """A directory for one launch, which other users can neither read nor write."""
+    return tempfile.TemporaryDirectory(prefix="xla-coll-launch-", ignore_cleanup_errors=True)
+
+
+@contextlib.contextmanager
+def for_children() -> Iterator[None]:
+    """Keeps a roster for ranks that this process starts as programs of their own."""
+    with new_directory() as directory:
+        os.environ[_VARIABLE] = f"{os.getpid()}:{directory}"
+        try:
+            yield
+        finally:
+            del os.environ[_VARIABLE]
+
+
+def join_as_child() -> None:
+    """Joins the roster of `for_children`. What a rank starts has its variables, but is no rank."""
+    launcher, _, directory = os.environ.get(_VARIABLE, "").partition(":")
+    if launcher == str(os.getppid()) and (place := _runtime.launcher_place()):
+        join(Path(directory), place)
+
+
+def join(directory: Path, place: _runtime.Place) -> None:
+    global _own
+    _own = _Membership(directory, place)
+
+
+def leave() -> None:
+    """Says that this rank will make no more groups."""
+    if _own is not None:
+        with contextlib.suppress(FileNotFoundError):  # the launcher has ended first
+            (_own.directory / f"exited {_own.place.rank}").touch()
+
+
+def has_exited(peer: int, place: _runtime.Place) -> bool:
+    """Whether that rank has left. The roster knows no world but the one that was launched."""
+    return _own is not None and _own.place == place and (_own.directory / f"exited {peer}").exists()
+
+
+def meet(world_size: int | None, timeout: timedelta) -> None:
+    """Waits for all ranks to call this too, if `world_size` says that all of them will."""
+    if _own is None or world_size != _own.place.world_size:
+        return
+    marks = [_own.directory / f"meeting {_own.meetings} of {rank}" for rank in range(world_size)]
+    marks[_own.place.rank].touch()
+    deadline = time.monotonic() + timeout.total_seconds()
+    while late := [rank for rank, mark in enumerate(marks) if not mark.exists()]:
+        # A rank may have come and gone since the line above.
+        if gone := [r for r in late if has_exited(r, _own.place) and not marks[r].exists()]:
+            raise _failure(f"{_mention(gone)} exited without taking part")
+        if time.monotonic() > deadline:
+            raise _failure(f"timed out; {_mention(late)} never arrived")
+        time.sleep(_POLL_SECONDS)
+    _own.meetings += 1
+
+
+def _failure(cause: str) -> Exception:
+    return dist.DistStoreError(f"could not create the store of a group: {cause}")
+
+
+def _mention(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+def _forget() -> None:
+    global _own
+    _own = None
+
+
+os.register_at_fork(after_in_child=_forget)

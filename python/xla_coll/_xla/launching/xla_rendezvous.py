@@ -1,0 +1,43 @@
+"""Lets ``init_method="xla://"`` share its port with ``env://`` on our runtime.
+
+torch_xla starts a server of its own there, and keeps it until the process ends.
+"""
+
+import functools
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+import torch_xla.runtime as xr
+from torch.distributed.rendezvous import _create_c10d_store, _rendezvous_handlers
+from torch_xla._internal import rendezvous
+
+from ... import _runtime
+from . import late_ranks
+
+_DEFAULT_PORT = 12355  # torch_xla's
+
+
+def install() -> None:
+    stock = _rendezvous_handlers["xla"]
+
+    @functools.wraps(stock)
+    def handler(
+        url: str, timeout: timedelta = dist.default_pg_timeout, **kwargs: Any
+    ) -> Iterator[Any]:
+        late_ranks.follow_launcher()
+        launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if xr.device_type() == _runtime.DEVICE_TYPE and not (rendezvous._store or launcher_serves):
+            rendezvous._store = _shared_store(timeout)  # type: ignore[assignment]
+        return stock(url, timeout=timeout, **kwargs)
+
+    _rendezvous_handlers["xla"] = handler
+
+
+def _shared_store(timeout: timedelta) -> dist.Store:
+    host = os.environ.get("MASTER_ADDR") or "localhost"
+    port = int(os.environ.get("MASTER_PORT") or _DEFAULT_PORT)
+    store = _create_c10d_store(host, port, xr.process_index(), xr.process_count(), timeout)
+    return dist.PrefixStore("xla", store)  # or Gloo would read the addresses of another group
