@@ -22,13 +22,15 @@ import torch
 import torch.distributed as dist
 
 from .. import _C, _backend
-from . import _assertions, _pickling
+from .._launch import loopback
+from . import _assertions, _pickling, _warning_filters
 from ._faults import Fault
 
 # Has a rank print its stacks, even while some thread holds the GIL.
 STACK_SIGNAL = signal.SIGRTMIN + 7
 
 _function_start_ns = 0
+_thread_failures: list[str] = []  # since the last reply
 
 
 @dataclasses.dataclass
@@ -53,6 +55,9 @@ class Request:
     path: list[str] = dataclasses.field(default_factory=lambda: sys.path)
     directory: str = dataclasses.field(default_factory=os.getcwd)
     rewritten: dict[str, str] = dataclasses.field(default_factory=_assertions.rewritten_modules)
+    warning_filters: list[_warning_filters.Filter] = dataclasses.field(
+        default_factory=_warning_filters.current
+    )
 
 
 @dataclasses.dataclass
@@ -75,6 +80,8 @@ def serve(requests: Connection, questions: Connection) -> None:
     for name, value in settings.env.items():
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})
     torch.set_num_threads(1)
+    loopback.confine_stores()
+    threading.excepthook = _note_thread_failure
     threading.Thread(target=_answer, args=(questions, settings), daemon=True).start()
     if prepare := pickle.loads(_adopt(requests.recv())):
         prepare()
@@ -110,15 +117,36 @@ def _reply(request: Request) -> bytes:
         function, args = pickle.loads(_adopt(request))
         for fault in request.faults:
             fault._plan()
-        result = _pickling.dumps(function(*args))
+        with _warning_filters.applied(request.warning_filters):
+            result = _pickling.dumps(function(*args))
+        if _thread_failures:
+            return pickle.dumps(Failure(_take_thread_failures(), None))
         if request.faults and _C.cancel_faults():
             raise AssertionError(f"it returned before the call that {request.faults} waits for")
         return result
     except BaseException as error:
         _C.cancel_faults()
-        summary = traceback.TracebackException.from_exception(error)
-        summary.stack[:] = _without_our_frames(summary.stack)
-        return pickle.dumps(Failure(f"failed:\n{''.join(summary.format())}", _outcome(error)))
+        outcome = None if _thread_failures else _outcome(error)
+        text = f"failed:\n{_formatted(error)}"
+        if _thread_failures:
+            text += f"and it {_take_thread_failures()}"
+        return pickle.dumps(Failure(text, outcome))
+
+
+def _note_thread_failure(hook: threading.ExceptHookArgs) -> None:
+    if hook.exc_value is not None and not isinstance(hook.exc_value, SystemExit):
+        name = hook.thread.name if hook.thread else "unknown"
+        _thread_failures.append(f"failed in its thread {name!r}:\n{_formatted(hook.exc_value)}")
+
+
+def _take_thread_failures() -> str:
+    return "and it ".join(_thread_failures.pop(0) for _ in range(len(_thread_failures)))
+
+
+def _formatted(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    summary.stack[:] = _without_our_frames(summary.stack)
+    return "".join(summary.format())
 
 
 def _outcome(error: BaseException) -> tuple[str, str] | None:

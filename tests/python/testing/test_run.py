@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import listeners
 import xla_coll
 from ranks import DEVICES, mine
 from xla_coll.testing import Delay, Freeze, Kill, RankError, Workers, run
@@ -123,6 +126,36 @@ def test_a_traceback_has_the_source_of_a_notebooks_cell(monkeypatch):
     monkeypatch.setitem(linecache.cache, "<cell 1>", (0, None, source.splitlines(True), "<cell 1>"))
     exec(compile(source, "<cell 1>", "exec"), cell)
     assert '"<cell 1>", line 2, in divide\n    return 1 / 0' in failure(cell["divide"], ranks=1)
+
+
+def test_an_exception_in_a_ranks_thread_is_a_failure():
+    def divide_in_thread():
+        thread = threading.Thread(target=lambda rank: 1 / rank, args=[dist.get_rank()], name="sums")
+        thread.start()
+        thread.join()
+
+    text = failure(divide_in_thread)
+    assert "rank 0 failed in its thread 'sums'" in text and "ZeroDivisionError" in text
+    assert "rank 1 returned" in text
+
+
+def test_the_callers_warning_filters_hold_for_its_function_alone():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "odd", UserWarning)
+        assert run(warnings.warn, "even") == [None] * 2
+    assert run(warnings.warn, "odd") == [None] * 2
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "odd", UserWarning)
+        assert "UserWarning: odd" in failure(warnings.warn, "odd")
+
+
+def test_ranks_listen_only_on_loopback():
+    assert run(listeners.of_job, "env://", hosts="01", group=False) == [{"127.0.0.1"}] * 2
+
+
+def test_a_rank_that_returns_before_a_group_is_made_is_named():
+    text = failure(lambda: dist.get_rank() or dist.new_group())
+    assert "rank 1 exited without taking part" in text
 
 
 def test_equal_failures_are_told_once():
