@@ -14,6 +14,7 @@
 #include "torch/c10d/connect.h"
 #include "torch/c10d/process_group.h"
 #include "torch/lazy/bindings.h"
+#include "torch/lazy/mixed_operands.h"
 #include "torch/lazy/order.h"
 #include "torch/lazy/stand_in.h"
 #include "torch/ops/python_entry.h"
@@ -66,7 +67,7 @@ void BindGroups(py::module_& module) {
       [](const c10::intrusive_ptr<c10d::Store>& store, std::string name,
          const std::vector<int>& ranks, GroupRank rank, int world_size, Group::Role role,
          std::chrono::milliseconds timeout, bool share_memory, std::string host_label,
-         decltype(GroupOptions::make_gloo) make_gloo) {
+         decltype(GroupOptions::make_gloo) make_gloo, std::function<bool(int)> has_exited) {
         const GroupOptions options{std::move(name),
                                    ToGlobal(ranks),
                                    rank,
@@ -74,11 +75,12 @@ void BindGroups(py::module_& module) {
                                    role,
                                    timeout,
                                    {share_memory, std::move(host_label)},
-                                   std::move(make_gloo)};
+                                   std::move(make_gloo),
+                                   std::move(has_exited)};
         return c10::make_intrusive<ProcessGroup>(store, Connect(store, options), timeout);
       },
       "store"_a, "name"_a, "ranks"_a, "rank"_a, "world_size"_a, "role"_a, "timeout"_a,
-      "share_memory"_a, "host_label"_a, "make_gloo"_a, WithoutGil());
+      "share_memory"_a, "host_label"_a, "make_gloo"_a, "has_exited"_a, WithoutGil());
   module.def("has_group", [](const std::string& name) { return Group::Find(name) != nullptr; });
   module.def("group_ranks", [](const std::string& name) {
     const auto group = Group::Resolve(name, "group_ranks");
@@ -161,6 +163,7 @@ void BindTuning(py::module_& module) {
 void BindRuntime(py::module_& module) {
   module.def("install_xla_stand_in", InstallXlaStandIn);
   module.def("remove_xla_stand_in", RemoveXlaStandIn);
+  module.def("adopt_mixed_operands", AdoptMixedOperands);
   module.def("prepare_plugin", [](const std::string& path, int rank, int world_size,
                                   bool is_portable, int devices, bool shares_memory,
                                   bool fast_kernels) {

@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from . import _C, _compat, _process, _runtime, _settings
+from ._launch import roster
 
 NAME = "xla_coll"
 
@@ -18,6 +19,7 @@ def register() -> None:
     _compat.add_newer_names(_C.ProcessGroup)
     dist.Backend.register_backend(NAME, create_group, extended_api=True, devices=["cpu", "xla"])
     _runtime.select_from_launcher()
+    roster.join_as_child()
     leave_at_exit()
 
 
@@ -81,6 +83,7 @@ def connect(
         share_memory=_settings.share_memory(),
         host_label=_settings.host_label(),
         make_gloo=lambda store: dist.ProcessGroupGloo(store, rank, len(ranks), connect_timeout),
+        has_exited=lambda peer: roster.has_exited(peer, _runtime.Place(ranks[rank], world_size)),
     )
 
 
@@ -90,3 +93,4 @@ def _leave() -> None:
     if error is not None:
         _C.abort_all(f"raised {type(error).__name__}: {error}".partition("\n")[0])
     _C.close_all()
+    roster.leave()

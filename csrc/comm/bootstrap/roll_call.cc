@@ -158,6 +158,13 @@ void RollCall::Pause(const std::string& topic) {
   const Clock::time_point now = Clock::now();
   if (now - last_watch_ > tuning::kHeartbeatInterval) {
     last_watch_ = now;
+    std::vector<GroupRank> exited;
+    for (GroupRank rank = 0; rank < group_.size(); ++rank) {
+      if (patience_.has_exited(group_.members[rank])) exited.push_back(rank);
+    }
+    if (const auto missing = missing_among(exited); !missing.empty()) {
+      Fail(Cat(group_.Mention(missing), " exited without taking part"));
+    }
     if (const auto dead = missing_among(Dead()); !dead.empty()) {
       Fail(Cat(group_.Mention(dead), " died, or stopped answering"));
     }

@@ -33,6 +33,8 @@ struct Patience {
   // What an existing group knows about a member, if there is one.
   std::function<bool(GlobalRank)> has_died;
   std::chrono::milliseconds max_silence = tuning::kMaxSilence;
+  // Whether the launcher knows that a member's program has come to its end.
+  std::function<bool(GlobalRank)> has_exited = [](GlobalRank) { return false; };
 };
 
 class RollCall {

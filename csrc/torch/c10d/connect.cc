@@ -41,8 +41,11 @@ std::shared_ptr<Group> Connect(const c10::intrusive_ptr<c10d::Store>& store,
   const auto make_wire = [&](const comm::AllGatherText& all_gather) {
     return MakeGlooWire(options.make_gloo, info, store, all_gather);
   };
-  auto [memory, network] =
-      comm::Rendezvous(info, adapter, options.locality, make_wire, {options.timeout, HasDied});
+  const comm::Patience patience{
+      .timeout = options.timeout, .has_died = HasDied, .has_exited = [&](GlobalRank rank) {
+        return options.has_exited(static_cast<int>(rank));
+      }};
+  auto [memory, network] = comm::Rendezvous(info, adapter, options.locality, make_wire, patience);
   return Group::Open(
       std::make_shared<comm::Communicator>(std::move(info), std::move(memory), std::move(network),
                                            options.timeout, HasDied),

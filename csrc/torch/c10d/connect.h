@@ -23,6 +23,8 @@ struct GroupOptions {
   comm::Locality locality;
   // Called only if the group needs a new wire, with a store that has never been used.
   MakeGloo make_gloo;
+  // Whether the launcher knows that the program of this global rank has come to its end.
+  std::function<bool(int)> has_exited;
 };
 
 // Waits for all members.
