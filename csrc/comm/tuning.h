@@ -26,6 +26,8 @@ inline constexpr size_t kOnePassAllReduceBytes = 128 * kKiB;
 // From this size of its inputs, a call in a graph has peers read them where they lie. That saves a
 // copy, and costs a second round.
 inline constexpr size_t kMinLentBytes = 64 * kKiB;
+// How often a process looks whether the ranks whose heaps it has mapped still live.
+inline constexpr std::chrono::milliseconds kHeapWatchInterval{250};
 
 // How many plans of host calls a thread keeps.
 inline constexpr size_t kRecentPlans = 64;

@@ -49,28 +49,25 @@ void Borrower::Offer(const Loan& loan, Buffers buffers, std::byte* slot) const {
   NameIn(slot) = name;
 }
 
-Borrower::Verdict Borrower::Judge(Slots slots) const {
-  Verdict verdict = Verdict::kReadable;
-  for (size_t rank = 0; rank < slots.size(); ++rank) {
-    const HeapName& name = NameIn(slots[rank]);
-    if (name.bytes == 0) return Verdict::kDeclined;
-    if (name != lenders_[rank].name) verdict = Verdict::kUnmapped;
-  }
-  return verdict;
+bool Borrower::AllOffer(Slots slots) {
+  return std::ranges::all_of(slots, [](std::byte* slot) { return NameIn(slot).bytes != 0; });
 }
 
-bool Borrower::MapHeaps(Slots slots) {
+bool Borrower::HoldHeaps(Slots slots) {
   for (int rank = 0; rank < std::ssize(slots); ++rank) {
-    Lender& lender = lenders_[rank];
-    const HeapName& name = NameIn(slots[rank]);
-    if (rank != rank_ && name != lender.name && !lender.view.Open(name)) return false;
-    lender.name = name;
+    if (rank == rank_) continue;
+    lenders_[rank].heap = PeerHeaps::Get().Find(NameIn(slots[rank]));
+    if (!lenders_[rank].heap) return false;
   }
   return true;
 }
 
+void Borrower::Release() {
+  for (Lender& lender : lenders_) lender.heap = nullptr;
+}
+
 Cursor Borrower::Read(const Loan& loan, Slots slots, int lender) {
-  std::byte* heap = lenders_[lender].view.data();
+  std::byte* heap = lenders_[lender].heap.get();
   std::vector<std::byte*>& buffers = lenders_[lender].buffers;
   buffers.resize(loan.first_buffer + loan.sizes.size());
   const uint64_t* places = PlacesIn(slots[lender]);

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "comm/algorithms/plan.h"
-#include "comm/shm/heap.h"
+#include "comm/shm/peer_heaps.h"
 
 namespace xla_coll::comm {
 
@@ -16,26 +16,22 @@ class Borrower {
  public:
   using Slots = std::span<std::byte* const>;
 
-  // All ranks come to the same verdict on a round's offers.
-  enum class Verdict : uint8_t {
-    kDeclined,  // by some rank
-    kUnmapped,  // a heap is new, or has grown
-    kReadable,
-  };
-
   Borrower(int ranks, int rank) : rank_(rank), lenders_(ranks) {}
 
   void Offer(const Loan& loan, Buffers buffers, std::byte* slot) const;
-  Verdict Judge(Slots slots) const;
-  // After kUnmapped. Returns whether this rank can now read all heaps.
-  bool MapHeaps(Slots slots);
-  // After kReadable. It is valid until this rank posts its next round.
+  // Whether no rank has declined. All ranks get the same answer.
+  static bool AllOffer(Slots slots);
+
+  // After AllOffer. Returns whether this rank can read all heaps, which it then holds until
+  // Release.
+  bool HoldHeaps(Slots slots);
+  // It is valid until Release, or until this rank posts its next round.
   Cursor Read(const Loan& loan, Slots slots, int lender);
+  void Release();
 
  private:
   struct Lender {
-    HeapName name;
-    HeapView view;
+    PeerHeaps::View heap;
     std::vector<std::byte*> buffers;
   };
 

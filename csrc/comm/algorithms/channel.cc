@@ -105,24 +105,19 @@ void Channel::RunRounds(const Pass& pass, Buffers buffers, const Activity& activ
 
 bool Channel::TryLoan(const Pass& pass, const Loan& loan, Buffers buffers, const Activity& activity,
                       const Plan* plan) {
-  while (borrower_) {
-    Borrower& borrower = *borrower_;
-    BeginRound();
-    borrower.Offer(loan, buffers, slots_[rank_]);
-    PostAndWait(activity, std::exchange(plan, nullptr));
-    const Borrower::Verdict verdict = borrower.Judge(slots_);
-    if (verdict == Borrower::Verdict::kDeclined) return false;
-    if (verdict == Borrower::Verdict::kUnmapped) {
-      if (!AllSucceeded(borrower.MapHeaps(slots_), activity)) borrower_.reset();
-      continue;
-    }
-    ReadLoan(pass, loan, buffers, borrower);
-    // A lender that has stopped waiting may have reused its buffers while they were read.
-    monitor_.RequireAllPresent(activity);
-    BeginRound();
-    PostAndWait(activity);
-    return true;
-  }
+  if (!borrower_) return false;
+  Borrower& borrower = *borrower_;
+  BeginRound();
+  borrower.Offer(loan, buffers, slots_[rank_]);
+  PostAndWait(activity, plan);
+  if (!Borrower::AllOffer(slots_)) return false;
+  const bool can_read = borrower.HoldHeaps(slots_);
+  if (can_read) ReadLoan(pass, loan, buffers, borrower);
+  borrower.Release();
+  // A lender that has stopped waiting may have reused its buffers while they were read.
+  monitor_.RequireAllPresent(activity);
+  if (AllSucceeded(can_read, activity)) return true;
+  borrower_.reset();
   return false;
 }
 

@@ -44,7 +44,8 @@ class Channel {
   // With a plan, checks it against those of the other ranks.
   void RunRounds(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming,
                  const Plan* plan);
-  // Returns false, on all ranks and with nothing written, unless all can lend their inputs.
+  // Returns false on all ranks, unless all could lend their inputs and read the others'. The inputs
+  // are then unchanged, so the pass can still run in rounds.
   bool TryLoan(const Pass& pass, const Loan& loan, Buffers buffers, const Activity& activity,
                const Plan* plan);
   bool AllSucceeded(bool here, const Activity& activity);

@@ -1,8 +1,16 @@
 #include "comm/p2p/pipe.h"
 
+#include "comm/shm/pages.h"
+
 namespace xla_coll::comm {
+namespace {
 
 using tuning::kOverflowBlockBytes;
+
+// The rest of a block holds the number of the next.
+constexpr size_t kBlockCapacity = kOverflowBlockBytes - tuning::kCacheLine;
+
+}  // namespace
 
 Pipe::Pipe(const Segment& segment, ChannelId channel, GroupRank source, GroupRank target)
     : memory_(segment.memory()),
@@ -15,33 +23,37 @@ std::span<std::byte> Pipe::InRing(uint64_t position) const {
 }
 
 std::span<std::byte> Pipe::InOverflow(uint64_t position, bool writing) {
-  const uint64_t offset = position - state().overflow_origin;
-  const uint64_t block = offset / kOverflowBlockBytes;
-  const size_t within = offset % kOverflowBlockBytes;
-  if (within == 0 || !mapping_ || block != mapped_block_) {
-    if (writing) memory_.Reserve(BlockOffset(block), kOverflowBlockBytes);
-    if (!writing && block != 0) Discard(block - 1);
-    if (!mapping_ || block != mapped_block_) {
-      mapping_.emplace(memory_.fd(), BlockOffset(block), kOverflowBlockBytes, /*populate=*/true);
-      mapped_block_ = block;
+  block_start_ = std::max(block_start_, state().overflow_origin.load());
+  if (mapping_ && position - block_start_ == kBlockCapacity) {
+    uint64_t& next = *reinterpret_cast<uint64_t*>(mapping_->data() + kBlockCapacity);
+    if (writing) next = TakeBlock();
+    const uint64_t left = std::exchange(block_, next);
+    mapping_.reset();
+    block_start_ = position;
+    if (writing) {
+      full_.push_back({left, position});
+    } else if (left >= tuning::kKeptOverflowBlocks) {
+      DiscardPages(memory_.fd(), BlockOffset(left), kOverflowBlockBytes);
     }
   }
-  return {mapping_->data() + within, kOverflowBlockBytes - within};
+  if (!mapping_) {
+    if (writing) memory_.Reserve(BlockOffset(block_), kOverflowBlockBytes);
+    mapping_.emplace(memory_.fd(), BlockOffset(block_), kOverflowBlockBytes, /*populate=*/true);
+  }
+  return std::span(mapping_->data(), kBlockCapacity).subspan(position - block_start_);
 }
 
-// The reader discards a block when it enters the next, so the last one is left to the writer.
-void Pipe::RestartOverflow() {
-  Discard(mapped_block_);
-  state().overflow_origin = state().overflow.written.load();
+// The lowest that is free, since the first few keep their memory.
+uint64_t Pipe::TakeBlock() {
+  // At a block's very end, the reader has yet to follow its link and to discard it.
+  for (; !full_.empty() && full_.front().end < state().overflow.read; full_.pop_front()) {
+    free_.insert(full_.front().block);
+  }
+  return free_.empty() ? full_.size() + 1 : free_.extract(free_.begin()).value();
 }
 
 size_t Pipe::BlockOffset(uint64_t block) const {
   return place_.first_block + block * place_.block_stride;
-}
-
-void Pipe::Discard(uint64_t block) const {
-  if (block >= tuning::kKeptOverflowBlocks)
-    memory_.Discard(BlockOffset(block), kOverflowBlockBytes);
 }
 
 }  // namespace xla_coll::comm

@@ -4,11 +4,16 @@
 // Bytes go through a small ring while the reader keeps up. What does not fit goes to the overflow:
 // blocks past the mapped part of the segment's file, which take memory until they are read. The
 // writer returns to the ring only once the overflow is empty, so the ring's bytes are the older.
+//
+// The overflow's blocks form a chain, in which each ends with the number of the next. The writer
+// takes those again that have been read, so the file grows only with what is unread at one time.
 #pragma once
 
 #include <algorithm>
 #include <chrono>
+#include <deque>
 #include <optional>
+#include <set>
 #include <span>
 #include <thread>
 
@@ -48,17 +53,27 @@ class Pipe {
 
   std::span<std::byte> InRing(uint64_t position) const;
   std::span<std::byte> InOverflow(uint64_t position, bool writing);
-  void RestartOverflow();
+  uint64_t TakeBlock();
   size_t BlockOffset(uint64_t block) const;
-  void Discard(uint64_t block) const;
 
   const SharedMemory& memory_;
   PipePlace place_;
   SharedCondition& source_wakeup_;
   SharedCondition& target_wakeup_;
   bool ring_is_reserved_ = false;
-  std::optional<Mapping> mapping_;  // of one block of the overflow
-  uint64_t mapped_block_ = 0;
+
+  // The block of the overflow that this end is in, and the position of its first byte.
+  uint64_t block_ = 0;
+  uint64_t block_start_ = 0;
+  std::optional<Mapping> mapping_;
+
+  // The writer's other blocks.
+  struct FullBlock {
+    uint64_t block;
+    uint64_t end;  // the position after its last byte
+  };
+  std::deque<FullBlock> full_;
+  std::set<uint64_t> free_;
 };
 
 template <typename At, typename Visit>
@@ -100,7 +115,7 @@ void Pipe::Write(size_t bytes, const Fill& fill) {
       if (written == 0) std::this_thread::yield();
     }
   }
-  if (overflow_bytes() == 0) RestartOverflow();
+  if (overflow_bytes() == 0) state().overflow_origin = state().overflow.written.load();
   const auto at = [&](uint64_t position) { return InOverflow(position, /*writing=*/true); };
   Walk(state().overflow.written, bytes, target_wakeup_, at, fill);
 }

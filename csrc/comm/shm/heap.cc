@@ -1,12 +1,11 @@
 #include "comm/shm/heap.h"
 
-#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <bit>
+#include <cstring>
 
 #include "comm/shm/shared_memory.h"
 
@@ -20,32 +19,10 @@ constexpr size_t kMinFileBytes = size_t{16} << 20;
 // Linux gives a process about 65,000 mappings. It merges private ones, but not those of our file.
 constexpr size_t kMaxSharedBlocks = 16384;
 
-constexpr size_t AlignUp(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
-
-constexpr size_t AlignmentFor(size_t bytes) {
-  return bytes < Heap::kHugePage ? Heap::kPage : Heap::kHugePage;
-}
-
-// As mmap, but aligned for huge pages, and null on failure.
-std::byte* MapAligned(size_t bytes, int protection, int flags, int fd, size_t offset) {
-  const size_t alignment = AlignmentFor(bytes);
-  const size_t padding = alignment - Heap::kPage;
-  void* room = mmap(nullptr, bytes + padding, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (room == MAP_FAILED) return nullptr;
-  const size_t head = -reinterpret_cast<uintptr_t>(room) % alignment;
-  std::byte* block = static_cast<std::byte*>(room) + head;
-  if (head != 0) munmap(room, head);
-  if (head != padding) munmap(block + bytes, padding - head);
-  if (mmap(block, bytes, protection, flags | MAP_FIXED, fd, static_cast<off_t>(offset)) == block) {
-    return block;
-  }
-  munmap(block, bytes);
-  return nullptr;
-}
-
-bool Fallocate(const Descriptor& file, int mode, size_t offset, size_t bytes) {
-  return TEMP_FAILURE_RETRY(fallocate(file.get(), mode, static_cast<off_t>(offset),
-                                      static_cast<off_t>(bytes))) == 0;
+std::byte* MapPrivate(size_t bytes) {
+  std::byte* block = MapAligned(bytes, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (block != nullptr && bytes >= kHugePageBytes) madvise(block, bytes, MADV_HUGEPAGE);
+  return block;
 }
 
 }  // namespace
@@ -56,18 +33,44 @@ Heap& Heap::Get() {
 }
 
 Heap::Heap() {
-  pthread_atfork([] { Get().mutex_.lock(); }, [] { Get().mutex_.unlock(); },
+  pthread_atfork([] { Get().BeforeFork(); }, [] { Get().AfterForkInParent(); },
                  [] { Get().AfterForkInChild(); });
+}
+
+// The child could not copy them itself, as the parent goes on meanwhile.
+void Heap::BeforeFork() {
+  mutex_.lock();
+  for (const auto& [key, block] : marks_) {
+    const auto found = blocks_.find(block);
+    if (found == blocks_.end() || snapshots_.contains(block)) continue;
+    std::byte* snapshot = snapshots_[block] = MapPrivate(found->second.bytes);
+    if (snapshot != nullptr) std::memcpy(snapshot, block, found->second.bytes);
+  }
+}
+
+void Heap::AfterForkInParent() {
+  for (const auto& [block, snapshot] : snapshots_) {
+    if (snapshot != nullptr) munmap(snapshot, blocks_.at(block).bytes);
+  }
+  snapshots_.clear();
+  mutex_.unlock();
 }
 
 void Heap::AfterForkInChild() {
   for (const auto& [block, range] : blocks_) {
-    const auto offset = static_cast<off_t>(range.offset);
-    constexpr int kFlags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
-    if (mmap(block, range.bytes, kReadWrite, kFlags, file_.get(), offset) != block) {
-      mprotect(block, range.bytes, PROT_READ);
+    const size_t bytes = range.bytes;
+    void* own = nullptr;
+    if (const auto snapshot = snapshots_.find(block); snapshot == snapshots_.end()) {
+      own = mmap(block, bytes, kReadWrite, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file_.get(),
+                 static_cast<off_t>(range.offset));
+    } else if (snapshot->second != nullptr) {
+      own = mremap(snapshot->second, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, block);
     }
+    // If memory has run out, a fault is better than a wrong value.
+    if (own != block) mprotect(block, bytes, PROT_NONE);
   }
+  snapshots_.clear();
+  marks_.clear();
   blocks_.clear();
   holes_.clear();
   name_ = {};
@@ -82,7 +85,7 @@ void Heap::Share() {
   struct stat status{};
   CheckSystem(fstat(file_.get(), &status), "fstat");
   name_ = {getpid(), file_.get(), status.st_ino};
-  holes_ = {{0, sysconf(_SC_PHYS_PAGES) * kPage}};
+  holes_ = {{0, sysconf(_SC_PHYS_PAGES) * kPageBytes}};
 }
 
 std::optional<Heap::Range> Heap::TakeRange(size_t bytes) {
@@ -99,7 +102,7 @@ std::optional<Heap::Range> Heap::TakeRange(size_t bytes) {
 }
 
 void Heap::ReturnRange(Range range) {
-  Fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, range.offset, range.bytes);
+  DiscardPages(file_.get(), range.offset, range.bytes);
   size_t end = range.offset + range.bytes;
   if (const auto after = holes_.extract(end)) end = after.mapped();
   const auto next = holes_.lower_bound(range.offset);
@@ -119,15 +122,16 @@ std::byte* Heap::MapShared(size_t bytes) {
   std::byte* block = needed <= name_.bytes
                          ? MapAligned(bytes, kReadWrite, MAP_SHARED, file_.get(), offset)
                          : nullptr;
-  if (const size_t huge_bytes = bytes / kHugePage * kHugePage;
+  if (const size_t huge_bytes = bytes / kHugePageBytes * kHugePageBytes;
       block != nullptr && huge_bytes != 0) {
     // Most systems give shared memory no huge pages when it is touched. From Linux 6.1 they do
     // when asked to collapse a range that has at least one page.
-    for (size_t at = 0; at < huge_bytes; at += kHugePage) Fallocate(file_, 0, offset + at, kPage);
+    for (size_t at = 0; at < huge_bytes; at += kHugePageBytes) {
+      ReservePages(file_.get(), offset + at, kPageBytes);
+    }
     madvise(block, huge_bytes, kCollapse);
   }
-  // So that a shortage shows here, and not as a bus error later.
-  if (block != nullptr && Fallocate(file_, 0, offset, bytes)) {
+  if (block != nullptr && ReservePages(file_.get(), offset, bytes)) {
     blocks_[block] = *range;
     return block;
   }
@@ -137,12 +141,10 @@ std::byte* Heap::MapShared(size_t bytes) {
 }
 
 std::byte* Heap::Map(size_t bytes) {
-  bytes = AlignUp(bytes, kPage);
+  bytes = AlignUp(bytes, kPageBytes);
   const std::lock_guard lock(mutex_);
-  if (std::byte* shared = MapShared(bytes)) return shared;
-  std::byte* block = MapAligned(bytes, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (block != nullptr && bytes >= kHugePage) madvise(block, bytes, MADV_HUGEPAGE);
-  return block;
+  std::byte* shared = MapShared(bytes);
+  return shared != nullptr ? shared : MapPrivate(bytes);
 }
 
 void Heap::Unmap(std::byte* block, size_t bytes) {
@@ -168,34 +170,17 @@ HeapName Heap::Locate(std::span<std::byte* const> addresses, uint64_t* offsets) 
   return name_;
 }
 
-bool HeapView::Open(const HeapName& name) {
-  Close();
-  // A view would take addresses that the program has counted on for its own tensors.
-  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY) {
-    return false;
-  }
-  // In another container the path names some other file, which even opening might disturb.
-  const std::string path = Cat("/proc/", name.process, "/fd/", name.fd);
-  const auto is_heap = [&](const struct stat& status) {
-    return S_ISREG(status.st_mode) && status.st_nlink == 0 && status.st_ino == name.inode;
-  };
-  struct stat status{};
-  if (stat(path.c_str(), &status) != 0 || !is_heap(status)) return false;
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  if (!file || fstat(file.get(), &status) != 0 || !is_heap(status)) return false;
-
-  std::byte* data = MapAligned(name.bytes, PROT_READ, MAP_SHARED, file.get(), 0);
-  if (data == nullptr) return false;
-  mapping_ = {data, name.bytes};
-  // A core dump would fill the file's holes.
-  madvise(data, name.bytes, MADV_DONTDUMP);
-  madvise(data, name.bytes, MADV_DONTFORK);
-  return true;
+void Heap::MarkForChildren(const void* key, std::byte* address) {
+  const std::lock_guard lock(mutex_);
+  const auto next = blocks_.upper_bound(address);
+  if (next == blocks_.begin()) return;
+  const auto& [block, range] = *std::prev(next);
+  if (std::less()(address, block + range.bytes)) marks_.emplace(key, block);
 }
 
-void HeapView::Close() {
-  if (!mapping_.empty()) munmap(mapping_.data(), mapping_.size());
-  mapping_ = {};
+void Heap::Unmark(const void* key) {
+  const std::lock_guard lock(mutex_);
+  marks_.extract(key);
 }
 
 }  // namespace xla_coll::comm

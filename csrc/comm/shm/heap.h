@@ -9,6 +9,7 @@
 #include <span>
 
 #include "comm/shm/descriptor.h"
+#include "comm/shm/pages.h"
 
 namespace xla_coll::comm {
 
@@ -22,12 +23,10 @@ struct HeapName {
   bool operator==(const HeapName&) const = default;
 };
 
-// Any thread may call. A forked child gets private copies of the blocks that it writes to, and a
-// heap that is not shared.
+// Any thread may call. A forked child cannot change its parent's blocks, and has a heap that is not
+// shared. But it sees what the parent writes later, except in the blocks that are marked for it.
 class Heap {
  public:
-  static constexpr size_t kPage = 4096;
-  static constexpr size_t kHugePage = size_t{2} << 20;
   static constexpr uint64_t kElsewhere = UINT64_MAX;
 
   static Heap& Get();
@@ -36,13 +35,17 @@ class Heap {
   // the machine's memory, or take too many of the process's mappings.
   void Share();
 
-  // A block of zeros, straight from the kernel, and on huge pages if it is large. Null if there is
-  // no memory.
+  // A block straight from the kernel, and on huge pages if it is large. Null if there is no memory.
   std::byte* Map(size_t bytes);
   void Unmap(std::byte* block, size_t bytes);
 
   // Gives each address its offset in the file, or kElsewhere.
   HeapName Locate(std::span<std::byte* const> addresses, uint64_t* offsets) const;
+
+  // Until Unmark, each fork copies the block that holds `address`, so that the child has it as it
+  // was. A key may mark several times, and each Unmark undoes one of those.
+  void MarkForChildren(const void* key, std::byte* address);
+  void Unmark(const void* key);
 
  private:
   struct Range {
@@ -51,6 +54,8 @@ class Heap {
   };
 
   Heap();
+  void BeforeFork();
+  void AfterForkInParent();
   void AfterForkInChild();
   // These need the lock.
   std::byte* MapShared(size_t bytes);
@@ -60,27 +65,10 @@ class Heap {
   mutable std::mutex mutex_;
   Descriptor file_;
   HeapName name_;
-  std::map<std::byte*, Range> blocks_;  // those in the file
-  std::map<size_t, size_t> holes_;      // from the start of each to its end
-};
-
-// The heap of another rank, for reading.
-class HeapView {
- public:
-  HeapView() = default;
-  HeapView(const HeapView&) = delete;
-  HeapView& operator=(const HeapView&) = delete;
-  ~HeapView() { Close(); }
-
-  // Returns false if this process may not map it, cannot see its owner, or has a limit on its
-  // address space.
-  bool Open(const HeapName& name);
-  std::byte* data() const { return mapping_.data(); }
-
- private:
-  void Close();
-
-  std::span<std::byte> mapping_;
+  std::map<std::byte*, Range> blocks_;            // those in the file
+  std::map<size_t, size_t> holes_;                // from the start of each to its end
+  std::multimap<const void*, std::byte*> marks_;  // each gives the start of a block
+  std::map<std::byte*, std::byte*> snapshots_;    // of marked blocks, during a fork
 };
 
 }  // namespace xla_coll::comm

@@ -1,24 +1,19 @@
 #include "comm/shm/segment.h"
 
+#include "comm/shm/pages.h"
+
 namespace xla_coll::comm {
-namespace {
-
-constexpr size_t kPage = 4096;
-
-constexpr size_t RoundUp(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 static_assert(sizeof(SlotHeader) == tuning::kCacheLine);
-static_assert(sizeof(Control) <= kPage);
-
-}  // namespace
+static_assert(sizeof(Control) <= kPageBytes);
 
 Segment::Layout::Layout(const GroupInfo& group)
     : local_ranks(group.RanksLedBy(group.leader()).size()),
-      slot_bytes(RoundUp(kPayloadOffset + tuning::SlotBytes(local_ranks), kPage)),
-      states(kPage),
+      slot_bytes(AlignUp(kPayloadOffset + tuning::SlotBytes(local_ranks), kPageBytes)),
+      states(kPageBytes),
       pipe_states(states + sizeof(RankState) * local_ranks),
-      slots(
-          RoundUp(pipe_states + sizeof(PipeState) * kChannels * local_ranks * local_ranks, kPage)),
+      slots(AlignUp(pipe_states + sizeof(PipeState) * kChannels * local_ranks * local_ranks,
+                    kPageBytes)),
       ring_data(slots + slot_bytes * 2 * kChannels * local_ranks),
       total(ring_data + tuning::kRingBytes * kChannels * local_ranks * local_ranks) {}
 

@@ -52,7 +52,7 @@ struct QueuePositions {
 struct PipeState {
   QueuePositions ring;
   QueuePositions overflow;
-  // The position that the overflow's first block starts with. It moves only while that is empty.
+  // Where the overflow last began anew, at the start of a block. It moves only while that is empty.
   std::atomic<uint64_t> overflow_origin;
 };
 

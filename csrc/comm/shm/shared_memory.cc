@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include "comm/shm/pages.h"
+
 namespace xla_coll::comm {
 namespace {
 
@@ -12,11 +14,6 @@ namespace {
   throw CommError(Cat("cannot get ", bytes >> 10, " KiB of shared memory (", cause,
                       "). Free some memory, raise the limit on memory or on file size (ulimit -v, "
                       "ulimit -f), or destroy the groups that you no longer use"));
-}
-
-long Allocate(int fd, int mode, size_t offset, size_t bytes) {
-  return TEMP_FAILURE_RETRY(
-      fallocate(fd, mode, static_cast<off_t>(offset), static_cast<off_t>(bytes)));
 }
 
 struct flock LockOn(int index) {
@@ -47,12 +44,7 @@ SharedMemory::SharedMemory(Descriptor file)
       mapping_(fd(), 0, CheckSystem(lseek(fd(), 0, SEEK_END), "lseek"), /*populate=*/false) {}
 
 void SharedMemory::Reserve(size_t offset, size_t bytes) const {
-  if (Allocate(fd(), 0, offset, bytes) != 0) OutOfMemory(bytes);
-}
-
-void SharedMemory::Discard(size_t offset, size_t bytes) const {
-  CheckSystem(Allocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes),
-              "freeing shared memory");
+  if (!ReservePages(fd(), offset, bytes)) OutOfMemory(bytes);
 }
 
 void SharedMemory::Lock(int index) const {

@@ -41,8 +41,6 @@ class SharedMemory {
   void Reserve(const std::byte* start, size_t bytes) const { Reserve(start - data(), bytes); }
   // The range may lie past the end of the file, which then grows.
   void Reserve(size_t offset, size_t bytes) const;
-  // Gives the memory behind a range back to the system.
-  void Discard(size_t offset, size_t bytes) const;
 
   // Takes a record lock on byte `index`, as a sign of life: the kernel drops it the moment its
   // process dies, and a forked child does not inherit it. A process does not see its own locks.

@@ -25,15 +25,12 @@ void ExpectRight(Cluster& cluster, const Trial& trial) {
   });
 }
 
-// Of two ranks that both offer these buffers.
-Borrower::Verdict VerdictOn(const Call& call, const std::vector<std::byte*>& buffers) {
+bool IsOffered(const Call& call, const std::vector<std::byte*>& buffers) {
   const comm::Plan plan = comm::MakePlan(call, 0);
   Bytes slot(comm::Segment::kPayloadOffset + comm::tuning::SlotBytes(2));
   Borrower borrower(2, 0);
   borrower.Offer(plan.passes[0].loan.value(), buffers, slot.data());
-  const std::array slots = {slot.data(), slot.data()};
-  if (borrower.Judge(slots) == Borrower::Verdict::kUnmapped) borrower.MapHeaps(slots);
-  return borrower.Judge(slots);
+  return Borrower::AllOffer(std::array{slot.data()});
 }
 
 TEST(Loans, GiveTheReferenceForEveryCollective) {
@@ -54,11 +51,9 @@ TEST(Loans, AreOfferedOnlyForInputsThatAreMostlyInTheHeapAndStayUnchanged) {
   Bytes large(4 * kLent);
   Bytes small(12);
   std::byte* shared = heap.Add(large);
-  EXPECT_EQ(VerdictOn(call, {shared, small.data(), large.data(), nullptr}),
-            Borrower::Verdict::kReadable);
-  EXPECT_EQ(VerdictOn(call, {large.data(), small.data(), shared, nullptr}),
-            Borrower::Verdict::kDeclined);
-  EXPECT_EQ(VerdictOn(call, {shared, small.data(), shared, nullptr}), Borrower::Verdict::kDeclined);
+  EXPECT_TRUE(IsOffered(call, {shared, small.data(), large.data(), nullptr}));
+  EXPECT_FALSE(IsOffered(call, {large.data(), small.data(), shared, nullptr}));
+  EXPECT_FALSE(IsOffered(call, {shared, small.data(), shared, nullptr}));
 }
 
 TEST(Loans, AreDroppedIfOneRankDeclines) {

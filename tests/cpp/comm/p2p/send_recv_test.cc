@@ -129,6 +129,16 @@ TEST_P(SendRecv, OverflowIsReusedAfterItWasDiscarded) {
   }
 }
 
+TEST_P(SendRecv, KeepsTheOrderWhileTheSenderStaysAhead) {
+  constexpr size_t kAhead = 14;  // more than the blocks that a pipe keeps
+  const auto message = [](size_t index) { return Random(index).Noise(700'000 + 9'973 * index); };
+  for (size_t index = 0; index < 4 * kAhead; ++index) {
+    if (index < 3 * kAhead) Send(0, 1, 0, message(index));
+    if (index < kAhead) continue;
+    ASSERT_TRUE(Receives(1, 0, 0, message(index - kAhead))) << index;
+  }
+}
+
 TEST_P(SendRecv, AMessageOutlivesASenderThatFailsTheGroup) {
   Send(0, 1, 0, large_);
   cluster_[0].Abort("rank 0 gave up");

@@ -4,6 +4,10 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+#include <array>
+#include <cstring>
+
+#include "comm/shm/peer_heaps.h"
 #include "support/heap_blocks.h"
 
 namespace xla_coll::test {
@@ -11,7 +15,7 @@ namespace {
 
 using comm::Heap;
 using comm::HeapName;
-using comm::HeapView;
+using comm::PeerHeaps;
 
 struct Located {
   explicit Located(std::byte* address) : name(Heap::Get().Locate({&address, 1}, &offset)) {}
@@ -21,12 +25,13 @@ struct Located {
 
 TEST(Heaps, ShowTheirBlocksInAView) {
   HeapBlocks heap;
-  for (const size_t bytes : {size_t{100}, Heap::kHugePage + 100}) {
+  for (const size_t bytes : {size_t{100}, comm::kHugePageBytes + 100}) {
     Bytes data = Random(bytes).Noise(bytes);
     const Located last(heap.Add(data) + bytes - 1);
-    HeapView view;
-    ASSERT_TRUE(view.Open(last.name));
-    EXPECT_EQ(std::memcmp(view.data() + last.offset + 1 - bytes, data.data(), bytes), 0);
+    const PeerHeaps::View view = PeerHeaps::Get().Find(last.name);
+    ASSERT_TRUE(view);
+    EXPECT_EQ(PeerHeaps::Get().Find(last.name), view);
+    EXPECT_EQ(std::memcmp(view.get() + last.offset + 1 - bytes, data.data(), bytes), 0);
     EXPECT_EQ(Located(data.data()).offset, Heap::kElsewhere);
   }
 }
@@ -35,14 +40,14 @@ TEST(Heaps, AreNotMistakenForAnotherFile) {
   HeapBlocks heap;
   HeapName name = Located(heap.Add(Bytes(1))).name;
   ++name.inode;
-  EXPECT_FALSE(HeapView().Open(name));
+  EXPECT_FALSE(PeerHeaps::Get().Find(name));
 }
 
 TEST(Heaps, NeverGiveARangeTwiceAndTakeAllOfThemBack) {
   Heap::Get().Share();
   const auto measure = [] {
     HeapBlocks heap;
-    const Located block(heap.Add(Bytes(3 * Heap::kHugePage)));
+    const Located block(heap.Add(Bytes(3 * comm::kHugePageBytes)));
     struct stat status{};
     fstat(block.name.fd, &status);
     return std::pair(block.offset, status.st_blocks);
@@ -52,14 +57,15 @@ TEST(Heaps, NeverGiveARangeTwiceAndTakeAllOfThemBack) {
   std::vector<std::pair<std::span<std::byte>, std::byte>> live;
   const auto release = [&](size_t index) {
     const auto [block, mark] = live[index];
-    for (size_t at = 0; at < block.size(); at += Heap::kPage) ASSERT_EQ(block[at], mark);
+    for (size_t at = 0; at < block.size(); at += comm::kPageBytes) ASSERT_EQ(block[at], mark);
     Heap::Get().Unmap(block.data(), block.size());
     live.erase(live.begin() + index);
   };
   for (int step = 0; step < 200; ++step) {
     const size_t bytes = 1 + random.Below(step % 16 == 0 ? 5 << 20 : 50'000);
     const std::span block(Heap::Get().Map(bytes), bytes);
-    for (size_t at = 0; at < bytes; at += Heap::kPage) block[at] = static_cast<std::byte>(step);
+    for (size_t at = 0; at < bytes; at += comm::kPageBytes)
+      block[at] = static_cast<std::byte>(step);
     live.emplace_back(block, static_cast<std::byte>(step));
     if (step >= 20) release(random.Below(live.size()));
   }
@@ -90,6 +96,32 @@ TEST(Heaps, AreSafeFromAForkedChild) {
   waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);
   EXPECT_EQ(block[0], std::byte{1});
+}
+
+TEST(Heaps, GiveAForkedChildAMarkedBlockAsItWas) {
+  HeapBlocks heap;
+  std::byte* marked = heap.Add(Bytes(3 * comm::kPageBytes, std::byte{1})) + comm::kPageBytes;
+  std::byte* no_longer_marked = heap.Add(Bytes(100, std::byte{1}));
+  for (std::byte* address : {marked, marked, no_longer_marked}) {
+    Heap::Get().MarkForChildren(address, address);
+  }
+  for (std::byte* address : {marked, no_longer_marked}) Heap::Get().Unmark(address);
+  std::array<int, 2> ends{};
+  ASSERT_EQ(pipe(ends.data()), 0);
+  const comm::Descriptor reader(ends[0]);
+  const comm::Descriptor writer(ends[1]);
+  char byte = 0;
+  const pid_t child = fork();
+  if (child == 0) {
+    if (read(reader.get(), &byte, 1) != 1) _exit(0);
+    _exit(10 * static_cast<int>(*marked) + static_cast<int>(*no_longer_marked));
+  }
+  *marked = *no_longer_marked = std::byte{2};
+  ASSERT_EQ(write(writer.get(), &byte, 1), 1);
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(WEXITSTATUS(status), 12);
+  Heap::Get().Unmark(marked);
 }
 
 }  // namespace

@@ -1,0 +1,28 @@
+// The system calls that put memory behind addresses and files, and take it away.
+#pragma once
+
+#include <cstddef>
+
+namespace xla_coll::comm {
+
+inline constexpr size_t kPageBytes = 4096;
+inline constexpr size_t kHugePageBytes = size_t{2} << 20;
+
+constexpr size_t AlignUp(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
+
+constexpr size_t AlignmentFor(size_t bytes) {
+  return bytes < kHugePageBytes ? kPageBytes : kHugePageBytes;
+}
+
+// As mmap, but at an address that has AlignmentFor(bytes), and null on failure.
+std::byte* MapAligned(size_t bytes, int protection, int flags, int fd, size_t offset);
+
+// Puts memory behind a range of a file, so that a shortage shows here and not as a bus error later.
+// The file grows if it must. Sets errno on failure.
+bool ReservePages(int fd, size_t offset, size_t bytes);
+
+// Gives that memory back, if the kernel can punch holes in a file. gVisor cannot, so a caller must
+// use such a range again before it takes a new one, and not count on finding zeros there.
+void DiscardPages(int fd, size_t offset, size_t bytes);
+
+}  // namespace xla_coll::comm
