@@ -18,8 +18,8 @@ sockaddr_un AbstractAddress(const std::string& name) {
   return address;
 }
 
-Descriptor NewSocket() {
-  return Descriptor(CheckSystem(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket"));
+Descriptor NewSocket(int flags = 0) {
+  return Descriptor(CheckSystem(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0), "socket"));
 }
 
 Descriptor IfSameUser(Descriptor socket) {
@@ -51,13 +51,13 @@ Descriptor Listen(const std::string& name) {
   return listener;
 }
 
-Descriptor TryConnect(const std::string& name) {
-  Descriptor socket = NewSocket();
+Connection TryConnect(const std::string& name) {
+  Descriptor socket = NewSocket(SOCK_NONBLOCK);
   const sockaddr_un address = AbstractAddress(name);
   if (connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
-    return Descriptor();
+    return {Descriptor(), errno == EAGAIN};
   }
-  return IfSameUser(std::move(socket));
+  return {IfSameUser(std::move(socket))};
 }
 
 Descriptor Accept(const Descriptor& listener) {

@@ -11,8 +11,12 @@ namespace xla_coll::comm {
 
 Descriptor Listen(const std::string& name);
 
-// Empty if nobody of this user listens there. Does not wait for the listener to accept.
-Descriptor TryConnect(const std::string& name);
+struct Connection {
+  Descriptor socket;     // empty if it failed, or reached another user
+  bool is_busy = false;  // it failed only because the listener's backlog is full
+};
+// Never waits. The kernel may cap a backlog far below what Listen asks for, at net.core.somaxconn.
+Connection TryConnect(const std::string& name);
 
 // Empty if the connection that was waiting is another user's.
 Descriptor Accept(const Descriptor& listener);

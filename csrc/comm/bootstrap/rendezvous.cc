@@ -16,6 +16,8 @@ namespace {
 
 // For the memory, the sockets that hand it over, and what the store or a wire opens meanwhile.
 constexpr size_t kSpareDescriptors = 8;
+// Between attempts on a leader whose backlog is full.
+constexpr std::chrono::milliseconds kConnectPause{1};
 
 // Asking first leaves enough to tell the other ranks. Besides, Gloo aborts the process if it cannot
 // accept a connection.
@@ -65,17 +67,18 @@ class Networks {
 // What a rank tells the others about itself.
 struct Address {
   std::string socket;  // reaching it proves that a file can be passed
+  uid_t user = 0;
   Port port = 0;
   std::vector<uint64_t> networks;
   std::string host_label;
 
   std::string Text() const {
-    return Cat(socket, " ", port, " ", Join(networks, " "), " :", host_label);
+    return Cat(socket, " ", user, " ", port, " ", Join(networks, " "), " :", host_label);
   }
   static Address Parse(const std::string& text) {
     Address address{.host_label = text.substr(text.find(':') + 1)};
     std::istringstream words(text);
-    words >> address.socket >> address.port;
+    words >> address.socket >> address.user >> address.port;
     for (uint64_t id = 0; words >> id;) address.networks.push_back(id);
     return address;
   }
@@ -112,13 +115,30 @@ std::shared_ptr<SharedMemory> HandOutMemory(const GroupInfo& group, const Descri
   auto memory =
       std::make_shared<SharedMemory>(SharedMemory::Create("xla_coll", Segment::Bytes(group)));
   for (size_t waiting = group.RanksLedBy(group.rank).size() - 1; waiting != 0;) {
-    roll_call.AwaitReadable(listener);
+    roll_call.Await([&] { return IsReadable(listener, tuning::kWatchInterval); });
     if (const Descriptor follower = Accept(listener)) {
       SendFile(follower, memory->fd());
       --waiting;
     }
   }
   return memory;
+}
+
+std::shared_ptr<SharedMemory> FetchMemory(const GroupInfo& group, const Address& leader,
+                                          Connection to_leader, RollCall& roll_call) {
+  roll_call.Await([&] {
+    if (!to_leader.is_busy) {
+      return !to_leader.socket || IsReadable(to_leader.socket, tuning::kWatchInterval);
+    }
+    std::this_thread::sleep_for(kConnectPause);
+    to_leader = TryConnect(leader.socket);
+    return false;
+  });
+  Descriptor file = to_leader.socket ? ReceiveFile(to_leader.socket) : Descriptor();
+  if (!file) {
+    roll_call.Fail(Cat(group.Mention({group.leader()}), " could not provide shared memory"));
+  }
+  return std::make_shared<SharedMemory>(std::move(file));
 }
 
 }  // namespace
@@ -131,7 +151,8 @@ Transports Rendezvous(GroupInfo& group, Store& store, const Locality& locality,
   const auto own_address = [&] {
     RequireDescriptors(kSpareDescriptors);
     std::random_device random;
-    Address address{Cat("xla_coll.", random(), ".", random(), ".", random()), Network::NewPort()};
+    Address address{Cat("xla_coll.", random(), ".", random(), ".", random()), geteuid(),
+                    Network::NewPort()};
     for (const auto& network : networks) address.networks.push_back(network->id());
     address.host_label = locality.host_label;
     if (locality.share_memory) listener = Listen(address.socket);
@@ -142,13 +163,14 @@ Transports Rendezvous(GroupInfo& group, Store& store, const Locality& locality,
     group.ports.push_back(addresses.emplace_back(Address::Parse(text)).port);
   }
 
-  Descriptor to_leader;
+  Connection to_leader;
   const auto own_leader = [&] {
     GroupRank leader = locality.share_memory ? 0 : group.rank;
     for (; leader < group.rank; ++leader) {
       if (addresses[leader].host_label != locality.host_label) continue;
       to_leader = TryConnect(addresses[leader].socket);
-      if (to_leader) break;
+      // A leader accepts only after this exchange, but a full backlog shows that it can be reached.
+      if (to_leader.socket || (to_leader.is_busy && addresses[leader].user == geteuid())) break;
     }
     return Cat(leader);
   };
@@ -160,15 +182,10 @@ Transports Rendezvous(GroupInfo& group, Store& store, const Locality& locality,
     transports.network = CommonNetwork(networks, addresses);
     if (!transports.network) transports.network = NewNetwork(group, make_wire, roll_call);
   }
-  if (!to_leader) {
-    transports.memory = HandOutMemory(group, listener, roll_call);
-    return transports;
-  }
-  roll_call.AwaitReadable(to_leader);
-  Descriptor file = ReceiveFile(to_leader);
-  if (!file)
-    roll_call.Fail(Cat(group.Mention({group.leader()}), " could not provide shared memory"));
-  transports.memory = std::make_shared<SharedMemory>(std::move(file));
+  roll_call.End();
+  transports.memory = group.leader() == group.rank ? HandOutMemory(group, listener, roll_call)
+                                                   : FetchMemory(group, addresses[group.leader()],
+                                                                 std::move(to_leader), roll_call);
   return transports;
 }
 

@@ -2,8 +2,9 @@
 
 #include <numeric>
 #include <random>
+#include <span>
 
-#include "comm/bootstrap/local_socket.h"
+#include "core/error.h"
 #include "core/hash.h"
 
 namespace xla_coll::comm {
@@ -24,7 +25,9 @@ std::string Nonce() {
 RollCall::RollCall(GroupInfo& group, Store& store, Patience patience)
     : group_(group), store_(store), patience_(std::move(patience)), pulses_(group.size()) {}
 
-RollCall::~RollCall() {
+RollCall::~RollCall() { StopBeating(); }
+
+void RollCall::StopBeating() {
   if (!heart_.joinable()) return;
   {
     const std::lock_guard lock(mutex_);
@@ -77,6 +80,7 @@ std::vector<std::string> RollCall::Exchange(const Answer& answer, bool is_first)
       const std::string topic = Cat(group_.id, "/", steps_.load());
       const std::vector<std::string> keys = Keys(topic);
       store_.Set(keys[group_.rank], entry);
+      topics_.push_back(topic);
       while (!store_.Has(keys)) Pause(topic);
       entries = store_.Get(keys);
     }
@@ -101,6 +105,7 @@ std::vector<std::string> RollCall::AgreeOnId(const std::string& entry) {
   store_.Set(Cat("pulse/", group_.rank), Nonce());
   heart_ = std::thread([this] { Beat(); });
   store_.Set(keys[group_.rank], Nonce() + " " + entry);
+  topics_ = {"address"};
   while (true) {
     while (!store_.Has(keys)) Pause("address");
     std::vector<std::string> entries = store_.Get(keys);
@@ -113,6 +118,7 @@ std::vector<std::string> RollCall::AgreeOnId(const std::string& entry) {
     const std::string topic = Cat(group_.id, "/agreed");
     const std::vector<std::string> agreed = Keys(topic);
     store_.Set(agreed[group_.rank], "1");
+    if (topics_.back() != topic) topics_.push_back(topic);
     for (int attempt = 0; attempt < kAttemptsPerReading; ++attempt) {
       if (store_.Has(agreed)) return entries;
       Pause(topic);
@@ -177,8 +183,25 @@ void RollCall::Pause(const std::string& topic) {
       std::chrono::microseconds(50), tuning::kWatchInterval));
 }
 
-void RollCall::AwaitReadable(const Descriptor& socket) {
-  while (!IsReadable(socket, tuning::kWatchInterval)) {
+// All ranks have answered in the last exchange, so only its keys and the pulses may still be read.
+// Those go with the last rank that ends.
+void RollCall::End() {
+  StopBeating();
+  try {
+    for (const std::string& topic : std::span(topics_).first(topics_.size() - 1)) {
+      store_.Delete(Cat(topic, "/", group_.rank));
+    }
+    const std::string count = Cat(group_.id, "/ended");
+    if (store_.Increment(count) < group_.size()) return;
+    for (const std::string& key : Keys(topics_.back())) store_.Delete(key);
+    for (const std::string& key : Keys("pulse")) store_.Delete(key);
+    store_.Delete(count);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): not every store can delete
+  }
+}
+
+void RollCall::Await(const std::function<bool()>& has_come) {
+  while (!has_come()) {
     if (interrupts_.Interrupted()) Fail("it was interrupted");
     if (std::chrono::duration<double>(Clock::now() - start_) > patience_.timeout) {
       Fail("a rank on this host stopped answering");

@@ -13,7 +13,6 @@
 
 #include "comm/group_info.h"
 #include "comm/process/interrupt.h"
-#include "comm/shm/descriptor.h"
 #include "comm/tuning.h"
 
 namespace xla_coll::comm {
@@ -26,6 +25,9 @@ class Store {
   virtual bool Has(const std::vector<std::string>& keys) = 0;
   // The keys must be there.
   virtual std::vector<std::string> Get(const std::vector<std::string>& keys) = 0;
+  // Adds one to a number that starts at zero, and returns the sum.
+  virtual int64_t Increment(const std::string& key) = 0;
+  virtual void Delete(const std::string& key) = 0;
 };
 
 struct Patience {
@@ -49,7 +51,11 @@ class RollCall {
   std::vector<std::string> Begin(const Answer& answer);
   std::vector<std::string> Next(const Answer& answer);
 
-  void AwaitReadable(const Descriptor& socket);
+  // After the last exchange. Removes the group's keys, which would otherwise fill the store.
+  void End();
+
+  // For a rank of this host. Calls `has_come`, which must itself wait a little, until it is true.
+  void Await(const std::function<bool()>& has_come);
   [[noreturn]] void Fail(const std::string& cause);
 
  private:
@@ -66,6 +72,7 @@ class RollCall {
   void Pause(const std::string& topic);
   std::vector<GroupRank> Dead();
   void Beat();
+  void StopBeating();
 
   GroupInfo& group_;
   Store& store_;
@@ -77,6 +84,7 @@ class RollCall {
   std::atomic<int> steps_ = 0;
   bool store_was_empty_ = false;
   std::string failure_;
+  std::vector<std::string> topics_;  // under which this rank has set a key, the latest last
   std::vector<Pulse> pulses_;
 
   std::mutex mutex_;

@@ -16,6 +16,8 @@ class C10dStore final : public comm::Store {
     for (const auto& value : store_.multiGet(keys)) values.emplace_back(value.begin(), value.end());
     return values;
   }
+  int64_t Increment(const std::string& key) override { return store_.add(key, 1); }
+  void Delete(const std::string& key) override { store_.deleteKey(key); }
 
  private:
   c10d::Store& store_;

@@ -1,11 +1,13 @@
 #include "comm/bootstrap/rendezvous.h"
 
 #include <gtest/gtest.h>
+#include <sys/socket.h>
 
 #include <map>
 #include <mutex>
 #include <thread>
 
+#include "comm/bootstrap/local_socket.h"
 #include "support/cluster.h"
 #include "support/errors.h"
 #include "support/socket_wire.h"
@@ -29,6 +31,18 @@ class MemoryStore final : public comm::Store {
     for (const std::string& key : keys) values.push_back(values_.at(key));
     return values;
   }
+  int64_t Increment(const std::string& key) override {
+    const std::lock_guard lock(mutex_);
+    return std::ssize(values_[key] += '+');
+  }
+  void Delete(const std::string& key) override {
+    if (!can_delete) throw std::logic_error("this store cannot delete");
+    const std::lock_guard lock(mutex_);
+    values_.erase(key);
+  }
+  size_t size() const { return values_.size(); }
+
+  bool can_delete = true;
 
  private:
   std::mutex mutex_;
@@ -74,6 +88,18 @@ class Rendezvous : public testing::Test {
   Timeout max_silence_ = kLongTimeout;
 };
 
+TEST(LocalSockets, TellAFullBacklogFromAMissingListener) {
+  const std::string name = Cat("xla_coll.test.", getpid());
+  EXPECT_FALSE(comm::TryConnect(name).is_busy);
+  const comm::Descriptor listener = comm::Listen(name);
+  ASSERT_EQ(listen(listener.get(), 0), 0);  // which leaves room for one
+  const comm::Connection first = comm::TryConnect(name);
+  EXPECT_TRUE(first.socket);
+  EXPECT_TRUE(comm::TryConnect(name).is_busy);
+  EXPECT_TRUE(comm::Accept(listener));
+  EXPECT_TRUE(comm::TryConnect(name).socket);
+}
+
 TEST_F(Rendezvous, OnlyRanksWithEqualLabelsShareMemory) {
   ASSERT_EQ(Gather({{{true, "rack a"}, {true, "rack b"}, {true, "rack a"}}}),
             (std::vector{0, 1, 0}));
@@ -87,6 +113,7 @@ TEST_F(Rendezvous, ARankThatSharesNoMemoryIsAHostOfItsOwn) {
 }
 
 TEST_F(Rendezvous, StaleKeysGiveANewGroupWithNewMemory) {
+  store_.can_delete = false;
   Gather();
   const uint64_t old_id = groups_[0].id;
   *transports_[0].memory->data() = std::byte{7};
@@ -95,12 +122,19 @@ TEST_F(Rendezvous, StaleKeysGiveANewGroupWithNewMemory) {
   EXPECT_EQ(*transports_[2].memory->data(), std::byte{0});
 }
 
+TEST_F(Rendezvous, AGroupLeavesNoKeysInTheStore) {
+  Gather();
+  Gather({{{true, "a"}, {true, "a"}, {true, "b"}}});
+  EXPECT_EQ(store_.size(), 0U);
+}
+
 TEST_F(Rendezvous, ATimeoutNamesTheMissingRanks) {
   EXPECT_EQ(MessageOf<CommError>([&] { Arrive(1, {}, Timeout(20)); }),
             "could not create group 'test': timed out; ranks 4, 6 never arrived");
 }
 
 TEST_F(Rendezvous, StaleKeysDoNotStandInForMissingRanks) {
+  store_.can_delete = false;
   Gather();
   EXPECT_CONTAINS(MessageOf<CommError>([&] { Arrive(0, {}, Timeout(20)); }),
                   "ranks 5, 6 never arrived");
