@@ -1,12 +1,9 @@
 // Which host memory a call uses. A tensor counts from its first byte to its last, gaps included.
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
-namespace at {
-class Tensor;
-}
+#include "torch/host/byte_range.h"
 
 namespace xla_coll::pytorch {
 
@@ -18,18 +15,13 @@ class Footprint {
   // Whether the order of the two calls matters: one writes what the other reads or writes.
   bool ConflictsWith(const Footprint& other) const;
 
-  struct Range {
-    uintptr_t begin;
-    uintptr_t end;
-  };
-
  private:
-  std::vector<Range> read_;
-  std::vector<Range> written_;
+  ByteRanges read_;
+  ByteRanges written_;
 };
 
 // For a list that runs as several calls, from first to last. Returns the inputs, with a copy in
-// place of each that an earlier output may overwrite.
+// place of each that an output other than its own may overwrite.
 std::vector<at::Tensor> ProtectFromEarlierOutputs(std::vector<at::Tensor> inputs,
                                                   const std::vector<at::Tensor>& outputs);
 

@@ -4,8 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 
-#include <algorithm>
-
+#include "torch/host/byte_range.h"
 #include "torch/profiling.h"
 
 namespace xla_coll::pytorch {
@@ -49,26 +48,13 @@ HostCall::HostCall(Call call, GroupRank rank, Tensors inputs, Tensors outputs)
 }
 
 void HostCall::StageInputs() {
-  struct Written {
-    std::byte* begin;
-    std::byte* end;
-    size_t index;
-  };
-  c10::SmallVector<Written, 4> written;
-  for (size_t i = 0; i < results_.size(); ++i) {
-    std::byte* begin = Address(results_[i]);
-    if (results_[i].numel() != 0) written.push_back({begin, begin + results_[i].nbytes(), i});
-  }
-  std::ranges::sort(written, {}, &Written::begin);
-
+  const ByteRanges written(results_);
   const auto is_overwritten = [&](size_t i) {
-    std::byte* begin = Address(inputs_[i]);
-    std::byte* end = begin + inputs_[i].nbytes();
-    for (const auto* hit = std::ranges::upper_bound(written, begin, {}, &Written::end);
-         hit != written.end() && hit->begin < end; ++hit) {
-      if (hit->index != i || !IsInPlace(plan_->call, rank_, inputs_[i], results_[i])) return true;
-    }
-    return false;
+    const ByteRange input = RangeOf(inputs_[i]);
+    const size_t writers = written.CountIntersecting(input);
+    if (writers != 1) return writers != 0;
+    return i >= results_.size() || !input.Intersects(RangeOf(results_[i])) ||
+           !IsInPlace(plan_->call, rank_, inputs_[i], results_[i]);
   };
   for (size_t i = 0; i < inputs_.size(); ++i) {
     if (!IsPlain(inputs_[i]) || is_overwritten(i)) {

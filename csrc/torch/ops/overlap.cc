@@ -5,19 +5,22 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 #include <span>
 #include <unordered_map>
+
+#include "torch/host/byte_range.h"
 
 namespace xla_coll::pytorch {
 namespace {
 
-// The bytes from a tensor's first element to its last.
+// Where one tensor of the list lies.
 struct Region {
   size_t index;
   const void* space;    // null for host memory, and otherwise the tensor that this one is a view of
   at::Tensor geometry;  // has the sizes and strides
-  int64_t begin;
-  int64_t end;
+  ByteRange range;
 };
 
 const at::TensorBase& BaseOf(const at::Tensor& tensor) {
@@ -33,14 +36,6 @@ at::Tensor ReplayOnMeta(const at::Tensor& tensor) {
   return view.has_view_fn() ? view.view_fn()(meta) : tensor;
 }
 
-Region RegionOf(size_t index, const void* space, const at::Tensor& geometry, int64_t begin) {
-  int64_t last = 0;
-  for (int64_t dim = 0; dim < geometry.dim(); ++dim) {
-    last += (geometry.size(dim) - 1) * geometry.stride(dim);
-  }
-  return {index, space, geometry, begin, begin + (last + 1) * geometry.element_size()};
-}
-
 std::vector<Region> Regions(const std::vector<at::Tensor>& tensors) {
   std::unordered_map<const void*, int> views_of_base;
   for (const at::Tensor& tensor : tensors) {
@@ -51,45 +46,62 @@ std::vector<Region> Regions(const std::vector<at::Tensor>& tensors) {
     const at::Tensor& tensor = tensors[i];
     if (tensor.numel() == 0) continue;
     if (tensor.is_cpu()) {
-      regions.push_back(
-          RegionOf(i, nullptr, tensor, reinterpret_cast<intptr_t>(tensor.const_data_ptr())));
+      regions.push_back({i, nullptr, tensor, RangeOf(tensor)});
     } else if (const void* base = BaseOf(tensor).unsafeGetTensorImpl(); views_of_base[base] > 1) {
       const at::Tensor meta = ReplayOnMeta(tensor);
-      regions.push_back(RegionOf(i, base, meta, meta.storage_offset() * meta.element_size()));
+      regions.push_back({i, base, meta, RangeOf(meta, meta.storage_offset() * meta.itemsize())});
     }
   }
   return regions;
 }
 
-// Calls `visit` with the address of each element of `geometry`, over its dims from `dim` on.
-template <typename Visit>
-void ForEachElement(const at::Tensor& geometry, int64_t dim, int64_t address, const Visit& visit) {
-  if (dim == geometry.dim()) return visit(address);
-  const int64_t step = geometry.stride(dim) * geometry.element_size();
+// Whether `holds` for the address of any element of `geometry`, over its dims from `dim` on.
+template <typename Predicate>
+bool AnyElement(const at::Tensor& geometry, int64_t dim, uintptr_t address,
+                const Predicate& holds) {
+  if (dim == geometry.dim()) return holds(address);
+  const uintptr_t step = geometry.stride(dim) * geometry.itemsize();
   for (int64_t left = geometry.size(dim); left > 0; --left, address += step) {
-    ForEachElement(geometry, dim + 1, address, visit);
+    if (AnyElement(geometry, dim + 1, address, holds)) return true;
   }
+  return false;
 }
 
-// For regions that intersect, of which `first` starts no later. It marks the elements of one in a
-// bitmap and looks up those of the other, with no tensor ops, which tracing would make fake.
-bool ShareAnElement(const Region& first, const Region& second) {
-  if (first.geometry.is_non_overlapping_and_dense() &&
-      second.geometry.is_non_overlapping_and_dense()) {
-    return true;
+// For regions whose ranges hang together, and cover `whole`. It marks all their elements in one
+// bitmap, with no tensor ops, which tracing would make fake.
+std::optional<std::pair<size_t, size_t>> FindSharedElement(std::span<const Region> regions,
+                                                           ByteRange whole) {
+  uintptr_t unit = 0;  // the bytes for each bit
+  for (const Region& region : regions) {
+    unit = std::gcd(unit, std::gcd(region.geometry.itemsize(), region.range.begin - whole.begin));
   }
-  const int64_t unit = std::min(first.geometry.element_size(), second.geometry.element_size());
-  std::vector<bool> marked((std::max(first.end, second.end) - first.begin) / unit);
-  const auto for_each_unit = [&](const Region& region, const auto& visit) {
-    const int64_t width = region.geometry.element_size() / unit;
-    ForEachElement(region.geometry, 0, region.begin - first.begin, [&](int64_t offset) {
-      for (int64_t i = 0; i < width; ++i) visit((offset / unit) + i);
+  const int shift = std::countr_zero(unit);
+  const auto any_bit = [&](const Region& region, const auto& holds) {
+    const size_t width = region.geometry.itemsize() >> shift;
+    return AnyElement(region.geometry, 0, region.range.begin - whole.begin, [&](uintptr_t offset) {
+      for (size_t i = 0; i < width; ++i) {
+        if (holds((offset >> shift) + i)) return true;
+      }
+      return false;
     });
   };
-  bool is_shared = false;
-  for_each_unit(first, [&](int64_t index) { marked[index] = true; });
-  for_each_unit(second, [&](int64_t index) { is_shared = is_shared || marked[index]; });
-  return is_shared;
+
+  std::vector<bool> marked((whole.end - whole.begin) >> shift);
+  size_t shared = 0;
+  const auto was_marked = [&](size_t bit) {
+    shared = bit;
+    if (marked[bit]) return true;
+    marked[bit] = true;
+    return false;
+  };
+  for (const Region& second : regions) {
+    if (!any_bit(second, was_marked)) continue;
+    const Region& first = *std::ranges::find_if(regions, [&](const Region& region) {
+      return any_bit(region, [&](size_t bit) { return bit == shared; });
+    });
+    return std::minmax(first.index, second.index);
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -103,12 +115,18 @@ std::optional<std::pair<size_t, size_t>> FindOverlap(const std::vector<at::Tenso
   if (tensors.size() < 2) return std::nullopt;
   std::vector<Region> regions = Regions(tensors);
   std::ranges::sort(regions, {},
-                    [](const Region& each) { return std::pair(each.space, each.begin); });
-  for (auto first = regions.begin(); first != regions.end(); ++first) {
-    for (const Region& second : std::span(first + 1, regions.end())) {
-      if (second.space != first->space || second.begin >= first->end) break;
-      if (ShareAnElement(*first, second)) return std::minmax(first->index, second.index);
+                    [](const Region& each) { return std::pair(each.space, each.range.begin); });
+  for (auto first = regions.begin(); first != regions.end();) {
+    ByteRange whole = first->range;
+    auto next = first + 1;
+    for (; next != regions.end() && next->space == first->space && whole.Intersects(next->range);
+         ++next) {
+      whole.end = std::max(whole.end, next->range.end);
     }
+    if (next - first > 1) {
+      if (const auto pair = FindSharedElement({first, next}, whole)) return pair;
+    }
+    first = next;
   }
   return std::nullopt;
 }

@@ -1,6 +1,7 @@
 """The large calls that users bring work, and the profiler sees calls."""
 
 import resource
+import time
 
 import pytest
 import torch
@@ -23,6 +24,35 @@ def test_thousands_of_tensors_in_one_call(device):
 
     with Workers(2) as ranks:
         ranks.run(run)
+
+
+def test_outputs_that_are_columns_of_one_matrix_take_linear_time(workers):
+    def seconds_for_each(count):
+        matrix = mine(0, "cpu", (3, count))
+        columns = list(matrix.unbind(1))
+        began = time.process_time()
+        xla_coll.all_reduce_coalesced(columns, out=columns)
+        seconds = time.process_time() - began
+        assert matrix.unique().tolist() == [1]
+        return seconds / count
+
+    def run():
+        few, many = (min(seconds_for_each(count) for _ in range(2)) for count in (500, 10_000))
+        assert many < 4 * few
+
+    workers(2).run(run)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_two_that_overlap_are_found_among_many_columns(workers, device):
+    def run():
+        matrix = torch.zeros(4, 50, device=device)
+        outputs = [matrix[:2, column] for column in range(50)]
+        outputs[9] = matrix[1:3, 41]
+        with pytest.raises(ValueError, match=r"outputs\[9\] and outputs\[41\] overlap"):
+            xla_coll.all_reduce_coalesced([mine(0, device, (2,))] * 50, out=outputs)
+
+    workers(2).run(run)
 
 
 def test_a_tensor_of_over_four_gib_needs_no_second_copy():
