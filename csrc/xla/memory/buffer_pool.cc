@@ -17,7 +17,7 @@ namespace {
 
 using comm::Heap;
 
-constexpr size_t kSlabBytes = Heap::kHugePage;
+constexpr size_t kSlabBytes = comm::kHugePageBytes;  // which is also their alignment
 // Live and spare buffers together stay within the most that was ever live, plus this much.
 constexpr size_t kSlackBytes = size_t{64} << 20;
 
@@ -49,7 +49,7 @@ BufferPool& BufferPool::Get() {
 
 BufferPool::~BufferPool() {
   for (const Block& block : spare_) Heap::Get().Unmap(block.data(), block.size());
-  for (std::byte* slab : slabs_) Heap::Get().Unmap(slab, kSlabBytes);
+  for (const auto& [slab, free] : slabs_) Heap::Get().Unmap(slab, kSlabBytes);
 }
 
 void* BufferPool::Allocate(size_t bytes) {
@@ -62,17 +62,33 @@ void* BufferPool::Allocate(size_t bytes) {
 }
 
 std::byte* BufferPool::TakeSmall(size_t bytes) {
-  if (std::vector<std::byte*>& spare = small_[std::countr_zero(bytes)]; !spare.empty()) {
-    std::byte* address = spare.back();
-    spare.pop_back();
-    return address;
-  }
-  if (uncut_.size() < bytes) {
-    std::byte* slab = Heap::Get().Map(kSlabBytes);
+  std::set<std::byte*>& open = open_slabs_[std::countr_zero(bytes)];
+  if (open.empty()) {
+    std::byte* slab = TakeLarge(kSlabBytes);
     if (slab == nullptr) return nullptr;
-    uncut_ = {slabs_.emplace_back(slab), kSlabBytes};
+    std::vector<std::byte*>& free = slabs_[slab];
+    for (size_t end = kSlabBytes; end != 0; end -= bytes) free.push_back(slab + end - bytes);
+    open.insert(slab);
   }
-  return std::exchange(uncut_, uncut_.subspan(bytes)).data();
+  // Always the same one first, so that the others can drain.
+  std::vector<std::byte*>& free = slabs_.at(*open.begin());
+  std::byte* address = free.back();
+  free.pop_back();
+  if (free.empty()) open.erase(open.begin());
+  return address;
+}
+
+void BufferPool::ReturnSmall(Block block) {
+  std::byte* slab = block.data() - reinterpret_cast<uintptr_t>(block.data()) % kSlabBytes;
+  std::set<std::byte*>& open = open_slabs_[std::countr_zero(block.size())];
+  std::vector<std::byte*>& free = slabs_.at(slab);
+  if (free.empty()) open.insert(slab);
+  free.push_back(block.data());
+  // The last one stays, or a single buffer that comes and goes would have a slab cut each time.
+  if (free.size() * block.size() < kSlabBytes || open.size() == 1) return;
+  open.erase(slab);
+  slabs_.erase(slab);
+  ReturnLarge({slab, kSlabBytes});
 }
 
 // Not from malloc. In its heap, large blocks whose sizes keep changing leave holes that small,
@@ -98,18 +114,18 @@ std::byte* BufferPool::TakeLarge(size_t bytes) {
   return address;
 }
 
+void BufferPool::ReturnLarge(Block block) {
+  live_bytes_ -= block.size();
+  spare_bytes_ += block.size();
+  spare_.push_front(block);
+}
+
 bool BufferPool::Release(void* block) {
   const std::lock_guard lock(mutex_);
   const auto node = live_.extract(block);
   if (node.empty()) return false;
-  const size_t bytes = node.mapped();
-  if (bytes <= kMaxSmallBytes) {
-    small_[std::countr_zero(bytes)].push_back(static_cast<std::byte*>(block));
-    return true;
-  }
-  live_bytes_ -= bytes;
-  spare_bytes_ += bytes;
-  spare_.emplace_front(static_cast<std::byte*>(block), bytes);
+  const Block freed(static_cast<std::byte*>(block), node.mapped());
+  freed.size() <= kMaxSmallBytes ? ReturnSmall(freed) : ReturnLarge(freed);
   return true;
 }
 

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <list>
 #include <mutex>
+#include <set>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -18,7 +19,8 @@ class BufferPool {
  public:
   // Anything smaller is left to malloc. It is also the alignment of all blocks.
   static constexpr size_t kMinBytes = size_t{2} << 10;
-  // Blocks up to this size are rounded up to a power of two, cut from slabs, and kept for good.
+  // Blocks up to this size are rounded up to a power of two, and cut from slabs. A slab is a
+  // large block, and becomes a spare one when all of it is free.
   static constexpr size_t kMaxSmallBytes = size_t{64} << 10;
 
   // The one behind PoolAllocationsOf.
@@ -30,7 +32,7 @@ class BufferPool {
   // Returns false if the block is not from this pool.
   bool Release(void* block);
 
-  // Of the blocks that are not small.
+  // Of the large blocks.
   size_t spare_bytes() const { return spare_bytes_; }
 
  private:
@@ -39,14 +41,16 @@ class BufferPool {
   // These need the lock.
   std::byte* TakeSmall(size_t bytes);
   std::byte* TakeLarge(size_t bytes);
+  void ReturnSmall(Block block);
+  void ReturnLarge(Block block);
 
   std::mutex mutex_;
   std::unordered_map<void*, size_t> live_;
 
-  // By the logarithm of their size.
-  std::array<std::vector<std::byte*>, std::bit_width(kMaxSmallBytes)> small_;
-  std::vector<std::byte*> slabs_;
-  Block uncut_;  // of the last slab
+  // The free blocks of each slab. All blocks of a slab have one size.
+  std::unordered_map<std::byte*, std::vector<std::byte*>> slabs_;
+  // The slabs that have any, by the logarithm of that size.
+  std::array<std::set<std::byte*>, std::bit_width(kMaxSmallBytes)> open_slabs_;
 
   std::list<Block> spare_;  // the most recently used first
   size_t live_bytes_ = 0;

@@ -42,6 +42,18 @@ TEST(BufferPools, CutSmallBlocksThatDoNotOverlapAndReuseThem) {
   }
 }
 
+TEST(BufferPools, GiveTheMemoryOfFreedSmallBlocksToOtherSizes) {
+  constexpr size_t kTotal = 16 << 20;
+  BufferPool pool;
+  for (size_t bytes = BufferPool::kMinBytes; bytes <= BufferPool::kMaxSmallBytes; bytes *= 2) {
+    std::vector<void*> blocks(kTotal / bytes);
+    for (void*& block : blocks) block = pool.Allocate(bytes);
+    EXPECT_EQ(pool.spare_bytes(), 0U);
+    for (void* block : blocks) pool.Release(block);
+    EXPECT_EQ(pool.spare_bytes(), kTotal - (2 << 20));  // each size keeps one slab
+  }
+}
+
 TEST(BufferPools, TakeBackOnlyTheirOwnLiveBlocks) {
   BufferPool pool;
   void* block = pool.Allocate(kBlock);
