@@ -1,6 +1,7 @@
 #include "xla/overlap/in_flight.h"
 
 #include <algorithm>
+#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -26,11 +27,18 @@ int64_t InFlight::Start(std::shared_ptr<comm::Communicator> group,
   ended_.wait(lock, [&] { return calls_.size() < kMaxCalls; });
   if (failure_) throw CommError(*failure_);
   const int64_t ticket = ++tickets_;
-  const comm::ShortSlices for_its_thread;
-  std::thread(&InFlight::Run, this, ticket, std::move(plan), std::move(buffers)).detach();
-  calls_[ticket].group = std::move(group);
+  if (OldestOf(*group) == calls_.end()) {
+    Wake(ready_.size() + 1);
+    ready_.push_back(ticket);
+  }
+  calls_[ticket] = {std::move(group), std::move(plan), std::move(buffers)};
   idle_ = false;
   return ticket;
+}
+
+void InFlight::Wake(size_t threads) {
+  for (; free_threads_ < threads; ++free_threads_) std::thread(&InFlight::Work, this).detach();
+  for (size_t woken = 0; woken < threads; ++woken) has_ready_.notify_one();
 }
 
 std::map<int64_t, InFlight::Call>::iterator InFlight::OldestOf(const comm::Communicator& group) {
@@ -38,38 +46,50 @@ std::map<int64_t, InFlight::Call>::iterator InFlight::OldestOf(const comm::Commu
                            [](const auto& each) { return each.second.group.get(); });
 }
 
-void InFlight::Run(int64_t ticket, const std::shared_ptr<const comm::Plan>& plan,
-                   const std::vector<std::byte*>& buffers) {
+void InFlight::Work() {
+  const comm::ShortSlices for_this_thread;
   std::unique_lock lock(mutex_);
-  Call& call = calls_.at(ticket);
-  call.turn.wait(lock, [&] { return OldestOf(*call.group)->first == ticket; });
-  lock.unlock();
-  Failure failure;
-  try {
-    call.group->Run(comm::ChannelId::kGraph, plan, buffers);
-  } catch (const std::exception& error) {
-    failure = error.what();
+  for (;; ++free_threads_) {
+    has_ready_.wait(lock, [&] { return !ready_.empty(); });
+    --free_threads_;
+    const int64_t ticket = ready_.front();
+    ready_.pop_front();
+    const Call& call = calls_.at(ticket);
+    lock.unlock();
+    Failure failure;
+    try {
+      call.group->Run(comm::ChannelId::kGraph, call.plan, call.buffers);
+    } catch (const std::exception& error) {
+      failure = error.what();
+    }
+    lock.lock();
+    End(ticket, failure);
+    if (!deferred_.empty() && (!failure_ || calls_.empty())) CallBack(lock);
   }
-  End(ticket, failure);
 }
 
 void InFlight::End(int64_t ticket, const Failure& failure) {
-  std::unique_lock lock(mutex_);
-  auto ended = calls_.extract(ticket);
-  if (const auto next = OldestOf(*ended.mapped().group); next != calls_.end()) {
-    next->second.turn.notify_one();
-  }
+  Call ended = std::move(calls_.extract(ticket).mapped());
+  if (const auto next = OldestOf(*ended.group); next != calls_.end()) ready_.push_back(next->first);
   if (failure) SetFailure(*failure);
-  if (ended.mapped().callback) deferred_.push_back(std::move(ended.mapped().callback));
-  ended = {};
+  if (ended.callback) deferred_.push_back(std::move(ended.callback));
   idle_ = calls_.empty() && !failure_;
   ended_.notify_all();
-  if (failure_ && !calls_.empty()) return;
+}
 
-  const std::vector<Callback> callbacks = std::exchange(deferred_, {});
+// In a callback XLA goes on with its graph, so other threads must take the calls that are ready.
+void InFlight::CallBack(std::unique_lock<std::mutex>& lock) {
+  try {
+    Wake(ready_.size());
+  } catch (const std::system_error&) {
+    return;  // this thread then takes one, and tries again when that has ended
+  }
+  std::vector<Callback> callbacks = std::exchange(deferred_, {});
   const Failure outcome = failure_;
   lock.unlock();
   for (const Callback& callback : callbacks) callback(outcome);
+  callbacks.clear();
+  lock.lock();
 }
 
 void InFlight::SetFailure(const std::string& cause) {

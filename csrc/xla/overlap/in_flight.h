@@ -1,5 +1,6 @@
-// The calls that the running graph has started, and that have not yet ended. Each has a thread.
-// Those of one group run in the order of their starts.
+// The calls that the running graph has started, and that have not yet ended. Those of one group
+// run in the order of their starts, and those of different groups on different threads. The threads
+// are kept, since c10d leaks a little for each thread that has ever waited for Gloo.
 //
 // When a call fails, XLA skips the rest of the graph and frees its buffers. So the groups of all
 // other calls in flight are failed too, and XLA hears of the failure only when those have ended.
@@ -7,6 +8,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -47,14 +49,17 @@ class InFlight {
  private:
   struct Call {
     std::shared_ptr<comm::Communicator> group;
-    std::condition_variable turn;
+    std::shared_ptr<const comm::Plan> plan;
+    std::vector<std::byte*> buffers;
     Callback callback;
   };
 
-  void Run(int64_t ticket, const std::shared_ptr<const comm::Plan>& plan,
-           const std::vector<std::byte*>& buffers);
-  void End(int64_t ticket, const Failure& failure);
+  [[noreturn]] void Work();
   // These need the lock.
+  void End(int64_t ticket, const Failure& failure);
+  // Has that many threads look for a ready call. Throws std::system_error if it cannot.
+  void Wake(size_t threads);
+  void CallBack(std::unique_lock<std::mutex>& lock);
   std::map<int64_t, Call>::iterator OldestOf(const comm::Communicator& group);
   void SetFailure(const std::string& cause);
 
@@ -62,8 +67,11 @@ class InFlight {
   std::condition_variable ended_;
   std::map<int64_t, Call> calls_;  // by ticket
   int64_t tickets_ = 0;
+  std::deque<int64_t> ready_;  // the tickets whose turn it is, and that no thread has taken
+  std::condition_variable has_ready_;
+  size_t free_threads_ = 0;
   Failure failure_;
-  std::vector<Callback> deferred_;  // until no call is in flight
+  std::vector<Callback> deferred_;  // of calls that have ended
   std::atomic<bool> idle_ = true;
 };
 
