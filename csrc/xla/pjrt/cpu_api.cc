@@ -10,6 +10,8 @@
 #include "xla/memory/buffer_pool.h"
 #include "xla/overlap/split.h"
 #include "xla/pjrt/dense_handlers.h"
+#include "xla/pjrt/device_ids.h"
+#include "xla/pjrt/devices.h"
 #include "xla/pjrt/handler.h"
 #include "xla/rewrite/rewrite.h"
 
@@ -62,7 +64,7 @@ const std::string* OwnMessage(const PJRT_Error* error) {
 
 const PJRT_Api& Cpu() { return *cpu_api; }
 
-void LoadCpuPlugin(const std::string& path) {
+void LoadCpuPlugin(const std::string& path, int own_device, int processes) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library != nullptr ? dlsym(library, "GetPjrtApi") : nullptr;
   // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps it for each thread
@@ -70,6 +72,11 @@ void LoadCpuPlugin(const std::string& path) {
   cpu_api = reinterpret_cast<const PJRT_Api* (*)()>(entry)();
   if (cpu_api->pjrt_api_version.minor_version != PJRT_API_MINOR) {
     throw std::runtime_error("xla_coll was built for another version of xla-cpu-pjrt");
+  }
+  if (processes > 1) {
+    static const PJRT_Api with_devices = WithDeviceForEachProcess(*cpu_api, own_device, processes);
+    cpu_api = &with_devices;
+    RegisterHandler(kDeviceIdName, HandleDeviceId);
   }
   PoolAllocationsOf(library);
   RegisterHandler(rewrite::kHandlerName, HandleCollective);

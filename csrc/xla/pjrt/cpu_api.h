@@ -16,11 +16,11 @@
 
 namespace xla_coll::pjrt {
 
-// The unchanged function table of XLA's plugin.
+// The function table of XLA's plugin. In a job of several processes, it has their devices.
 const PJRT_Api& Cpu();
 
 // Loads it, with its large buffers pooled and our FFI handler registered. Throws if it cannot.
-void LoadCpuPlugin(const std::string& path);
+void LoadCpuPlugin(const std::string& path, int own_device, int processes);
 
 // Destroys an error of XLA's plugin, and returns its message.
 std::string TakeMessage(PJRT_Error* error);

@@ -1,5 +1,10 @@
 #include "xla/pjrt/dense_handlers.h"
 
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+
 #include "xla/dense/column_sum.h"
 #include "xla/dense/tiles.h"
 #include "xla/ffi/api/ffi.h"
@@ -59,10 +64,20 @@ void Multiply(const Stack& lhs, const Stack& rhs, const Stack& result, const den
   MKL_Set_Num_Threads_Local(threads);
 }
 
+// XLA's pool has a thread for each of its devices, also where those are more than the cores.
+int64_t UsefulThreads(const ffi::ThreadPool& pool) {
+  static const int64_t cores = [] {
+    cpu_set_t allowed;
+    return sched_getaffinity(getpid(), sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed)
+                                                                       : CPU_SETSIZE;
+  }();
+  return std::min(pool.num_threads(), cores);
+}
+
 template <typename Kernel>
 ffi::Future RunTiles(ffi::ThreadPool& pool, const dense::Tile& whole, int64_t cost,
                      const Kernel& kernel) {
-  const std::vector<dense::Tile> tiles = dense::Cut(whole, cost, pool.num_threads());
+  const std::vector<dense::Tile> tiles = dense::Cut(whole, cost, UsefulThreads(pool));
   ffi::CountDownPromise pending(std::ssize(tiles));
   ffi::Future future(pending);
   const auto task = [&](const dense::Tile& tile) {

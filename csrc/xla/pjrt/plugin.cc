@@ -1,11 +1,14 @@
 #include "xla/pjrt/plugin.h"
 
+#include <unistd.h>
+
 #include <atomic>
 
 #include "comm/shm/heap.h"
 #include "xla/memory/buffer_pool.h"
 #include "xla/pjrt/compile.h"
 #include "xla/pjrt/cpu_api.h"
+#include "xla/pjrt/devices.h"
 #include "xla/pjrt/execute.h"
 #include "xla/pjrt/profiler.h"
 #include "xla/spmd/lineage.h"
@@ -16,6 +19,7 @@ namespace {
 Options options;
 std::atomic<PJRT_Client*> client;
 PJRT_Device* own_device = nullptr;
+pid_t client_process = 0;
 
 // Exceptions must not cross the C boundary.
 template <auto kFunction, typename Args>
@@ -29,11 +33,12 @@ PJRT_Error* Guarded(Args* args) {
 
 PJRT_Error* CreateClient(PJRT_Client_Create_Args* args) {
   constexpr std::string_view kOption = "cpu_device_count";
+  const int count = options.world_size > 1 ? kBackingDevices : options.local_devices;
   const PJRT_NamedValue device_count{.struct_size = PJRT_NamedValue_STRUCT_SIZE,
                                      .name = kOption.data(),
                                      .name_size = kOption.size(),
                                      .type = PJRT_NamedValue_kInt64,
-                                     .int64_value = options.devices(),
+                                     .int64_value = count,
                                      .value_size = 1};
   PJRT_Client_Create_Args create{.struct_size = PJRT_Client_Create_Args_STRUCT_SIZE,
                                  .create_options = &device_count,
@@ -44,32 +49,29 @@ PJRT_Error* CreateClient(PJRT_Client_Create_Args* args) {
                                        .id = static_cast<int>(options.rank)};
   ThrowIfError(Cpu().PJRT_Client_LookupDevice(&lookup));
   own_device = lookup.device;
+  client_process = getpid();
   client = args->client = create.client;
   return nullptr;
 }
 
-PJRT_Error* AddressableDevices(PJRT_Client_AddressableDevices_Args* args) {
-  args->addressable_devices = &own_device;
-  args->num_addressable_devices = 1;
+// A buffer with an external reference is a host tensor too, as DLPack makes one. A forked child
+// must have that as it was, although it lies in shared memory.
+PJRT_Error* BeginHostView(PJRT_Buffer_IncreaseExternalReferenceCount_Args* args) {
+  if (getpid() != client_process) {
+    return NewError(
+        "an XLA tensor cannot be viewed in a forked child; take the view before the fork");
+  }
+  if (PJRT_Error* error = Cpu().PJRT_Buffer_IncreaseExternalReferenceCount(args)) return error;
+  void* address =
+      XLA_COLL_CALL_CPU(PJRT_Buffer_OpaqueDeviceMemoryDataPointer, .buffer = args->buffer)
+          .device_memory_ptr;
+  comm::Heap::Get().MarkForChildren(args->buffer, static_cast<std::byte*>(address));
   return nullptr;
 }
 
-PJRT_Error* IsAddressable(PJRT_Device_IsAddressable_Args* args) {
-  args->is_addressable = args->device == own_device;
-  return nullptr;
-}
-
-PJRT_Error* ClientProcessIndex(PJRT_Client_ProcessIndex_Args* args) {
-  args->process_index = static_cast<int>(options.rank);
-  return nullptr;
-}
-
-PJRT_Error* DeviceProcessIndex(PJRT_DeviceDescription_ProcessIndex_Args* args) {
-  PJRT_DeviceDescription_Id_Args id{.struct_size = PJRT_DeviceDescription_Id_Args_STRUCT_SIZE,
-                                    .device_description = args->device_description};
-  PJRT_Error* error = Cpu().PJRT_DeviceDescription_Id(&id);
-  args->process_index = id.id;
-  return error;
+PJRT_Error* EndHostView(PJRT_Buffer_DecreaseExternalReferenceCount_Args* args) {
+  comm::Heap::Get().Unmark(args->buffer);
+  return Cpu().PJRT_Buffer_DecreaseExternalReferenceCount(args);
 }
 
 PJRT_Error* CompileForThisRank(PJRT_Client_Compile_Args* args) {
@@ -79,12 +81,8 @@ PJRT_Error* CompileForThisRank(PJRT_Client_Compile_Args* args) {
 }
 
 PJRT_Error* ExecuteOnOwnDevice(PJRT_LoadedExecutable_Execute_Args* args) {
-  // torch_xla names no device for a partitioned graph, and means all of this process's.
-  if (args->execute_device == nullptr && options.world_size == 1) {
-    return Execute(*args, client, nullptr);
-  }
-  return Execute(*args, client,
-                 args->execute_device != nullptr ? args->execute_device : own_device);
+  // For a partitioned graph torch_xla names no device, and means all of this process's.
+  return Execute(*args, client, options.world_size > 1 ? own_device : args->execute_device);
 }
 
 PJRT_Error* Upload(PJRT_Client_BufferFromHostBuffer_Args* args) {
@@ -105,11 +103,11 @@ PJRT_Api MakeApi() {
   api.PJRT_Error_Message = GetErrorMessage;
   api.PJRT_Error_GetCode = GetErrorCode;
   api.PJRT_Client_Create = Guarded<CreateClient>;
+  if (options.shares_memory) {
+    api.PJRT_Buffer_IncreaseExternalReferenceCount = Guarded<BeginHostView>;
+    api.PJRT_Buffer_DecreaseExternalReferenceCount = EndHostView;
+  }
   if (options.world_size > 1) {
-    api.PJRT_Client_AddressableDevices = AddressableDevices;
-    api.PJRT_Client_ProcessIndex = ClientProcessIndex;
-    api.PJRT_Device_IsAddressable = IsAddressable;
-    api.PJRT_DeviceDescription_ProcessIndex = DeviceProcessIndex;
     api.PJRT_Client_BufferFromHostBuffer = Guarded<Upload>;
     api.PJRT_Buffer_Destroy = DestroyBuffer;
   }
@@ -124,7 +122,7 @@ PJRT_Api MakeApi() {
 void PreparePlugin(const std::string& cpu_plugin_path, const Options& chosen) {
   options = chosen;
   if (options.shares_memory) comm::Heap::Get().Share();
-  LoadCpuPlugin(cpu_plugin_path);
+  LoadCpuPlugin(cpu_plugin_path, static_cast<int>(options.rank), options.world_size);
 }
 
 bool PluginIsRunning() { return client != nullptr; }

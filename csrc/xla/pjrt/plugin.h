@@ -22,8 +22,6 @@ struct Options {
   bool shares_memory = false;
   // Whether the instructions that dense/replace.h names get our kernels.
   bool fast_kernels = false;
-
-  int devices() const { return world_size * local_devices; }
 };
 
 // Loads XLA's plugin from `cpu_plugin_path`. Call it once, before GetPjrtApi. Throws if it cannot.

@@ -72,6 +72,32 @@ def test_products_are_exact_however_they_are_stored(env, fast_kernels, tmp_path)
         assert any(kernel in entry for entry in compiled) == is_used
 
 
+def test_special_values_give_what_xlas_own_code_gives():
+    def run():
+        results = []
+        tiny = 2.0**-130
+        for special, other in [
+            (tiny, 2.0**100),  # a subnormal operand
+            (2.0**-70, 2.0**-70),  # a subnormal product
+            (float("nan"), 0),
+            (float("inf"), 0),
+            (float("inf"), -1),
+            (2.0**127, 2),
+            (-0.0, 1),
+        ]:
+            lhs, rhs = torch.zeros(512, 256), torch.full((256, 256), float(other))
+            lhs[::5, 3] = lhs[-1, -1] = special  # in every tile
+            lhs, rhs = lhs.to("xla"), rhs.to("xla")
+            results += [each.cpu() for each in (lhs @ rhs, rhs @ lhs.T, lhs.sum(0))]
+        return results
+
+    ours, xlas = (
+        testing.run(run, ranks=1, fresh=True, env={"XLA_COLL_FAST_KERNELS": fast})[0]
+        for fast in "10"
+    )
+    torch.testing.assert_close(ours, xlas, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_long_column_sum_does_not_stall():
     def add_up():
         terms = torch.full((1 << 20, 16), 0.1)
