@@ -169,7 +169,18 @@ inline constexpr int kNumReplicas = 4;
 inline constexpr int kNumPartitions = 5;
 inline constexpr int kUseSpmdPartitioning = 6;
 inline constexpr int kUseAutoSpmdPartitioning = 7;
+inline constexpr int kDeviceAssignment = 9;
 inline constexpr int kRunBackendOnly = 11;
 }  // namespace executable_build_options
+
+namespace device_assignment {
+inline constexpr int kReplicaCount = 1;
+inline constexpr int kComputationCount = 2;
+inline constexpr int kComputationDevices = 3;
+}  // namespace device_assignment
+
+namespace computation_device {
+inline constexpr int kReplicaDeviceIds = 1;
+}  // namespace computation_device
 
 }  // namespace xla_coll::hlo

@@ -9,6 +9,7 @@
 #include "xla/hlo/schema.h"
 #include "xla/overlap/split.h"
 #include "xla/pjrt/dense_handlers.h"
+#include "xla/pjrt/device_ids.h"
 #include "xla/pjrt/execute.h"
 #include "xla/pjrt/handler.h"
 #include "xla/pjrt/stock_compiler.h"
@@ -47,6 +48,7 @@ PJRT_LoadedExecutable* CompileRewritten(PJRT_Client* client, std::string module,
     if (!std::exchange(is_optimized, true)) module = Optimize(client, module, options);
     module = overlap::SplitCalls(module, SpansHosts);
   }
+  if (PluginOptions().world_size > 1) module = ReplaceDeviceIds(std::move(module), options);
   return CompileWithXla(client, module, is_optimized ? WithBackendOnly(options) : options);
 }
 
