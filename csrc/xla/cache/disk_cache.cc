@@ -3,14 +3,18 @@
 #include <cpuid.h>
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/stat.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <fstream>
 #include <iomanip>
 #include <random>
 #include <thread>
+#include <vector>
 
+#include "comm/process/interrupt.h"
 #include "comm/shm/descriptor.h"
 #include "core/error.h"
 
@@ -18,8 +22,10 @@ namespace xla_coll::cache {
 namespace {
 
 constexpr int kFormatVersion = 1;
-constexpr std::chrono::minutes kMaxWait{5};
+constexpr std::string_view kSignature = "xla_coll compile cache ";
 constexpr std::chrono::milliseconds kPollTime{2};
+// How often the directory is measured, on average, while its capacity is written once.
+constexpr uintmax_t kScansPerCapacity = 64;
 
 std::string Variable(const char* name) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): torch_xla and XLA read them the same way
@@ -33,18 +39,28 @@ std::string Digest(std::string_view bytes) {
 
 // All of a file that precedes the checksum, and then the value.
 std::string Prefix(std::string_view key) {
-  return Cat("xla_coll compile cache ", kFormatVersion, "\n", key.size(), "\n", key);
+  return Cat(kSignature, kFormatVersion, "\n", key.size(), "\n", key);
+}
+
+bool HasSignature(const std::filesystem::path& path) {
+  std::string start(kSignature.size(), '\0');
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  return start == kSignature;
 }
 
 // The right to make one entry: a lock on a byte of a file, which the kernel drops if its process
 // dies. Where it cannot be had, several processes make the entry, which is merely slower.
 class Claim {
  public:
-  Claim(const std::filesystem::path& path, std::string_view key)
+  Claim(const std::filesystem::path& path, std::string_view key,
+        const DiskCache::Patience& patience)
       : file_(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666)),
         byte_(static_cast<off_t>(std::hash<std::string_view>()(key) >> 2)) {
-    const auto deadline = std::chrono::steady_clock::now() + kMaxWait;
-    while (!Set(F_WRLCK) && errno == EAGAIN && std::chrono::steady_clock::now() < deadline) {
+    const auto start = std::chrono::steady_clock::now();
+    const comm::InterruptWatch interrupts;
+    while (!Set(F_WRLCK) && errno == EAGAIN && !interrupts.Interrupted() &&
+           patience(std::chrono::floor<std::chrono::milliseconds>(std::chrono::steady_clock::now() -
+                                                                  start))) {
       std::this_thread::sleep_for(kPollTime);
     }
   }
@@ -89,7 +105,10 @@ std::optional<std::string> DiskCache::Load(std::string_view key) const {
   if (!rest.starts_with(prefix) || rest.size() < prefix.size() + digest_bytes) return std::nullopt;
   rest.remove_prefix(prefix.size());
   const std::string_view value = rest.substr(digest_bytes);
-  return rest.starts_with(Digest(value)) ? std::optional<std::string>(value) : std::nullopt;
+  if (!rest.starts_with(Digest(value))) return std::nullopt;
+  // Evict takes the time of the last change for that of the last use.
+  if (!is_read_only_) utimensat(AT_FDCWD, PathOf(key).c_str(), nullptr, 0);
+  return std::string(value);
 }
 
 void DiskCache::Store(std::string_view key, std::string_view value) const {
@@ -102,15 +121,41 @@ void DiskCache::Store(std::string_view key, std::string_view value) const {
     std::filesystem::rename(draft, path, ignored);
   }
   std::filesystem::remove(draft, ignored);
+  // Measuring the directory can take longer than compiling. No process knows what the others have
+  // stored, so the key draws a lot, whose chance is in proportion to the entry's size.
+  const uintmax_t lot = std::hash<std::string_view>()(key) % (capacity_ / kScansPerCapacity + 1);
+  if (lot < key.size() + value.size()) Evict();
 }
 
-std::string DiskCache::LoadOrMake(std::string_view key,
-                                  const std::function<std::string()>& make) const {
+void DiskCache::Evict() const try {
+  struct Entry {
+    std::filesystem::file_time_type last_use;
+    uintmax_t bytes;
+    std::filesystem::path path;
+  };
+  std::vector<Entry> entries;
+  for (const auto& file : std::filesystem::directory_iterator(directory_)) {
+    // Drafts count too, since a process may have died before it renamed one.
+    if (!file.is_regular_file() || !HasSignature(file)) continue;
+    entries.push_back({file.last_write_time(), file.file_size(), file});
+  }
+  std::ranges::sort(entries, std::greater(), &Entry::last_use);
+  uintmax_t total = 0;
+  for (const Entry& entry : entries) {
+    total += entry.bytes;
+    if (total > capacity_) std::filesystem::remove(entry.path);
+  }
+} catch (const std::filesystem::filesystem_error&) {
+  return;  // another process has removed a file meanwhile, or this one may not
+}
+
+std::string DiskCache::LoadOrMake(std::string_view key, const std::function<std::string()>& make,
+                                  const Patience& patience) const {
   if (auto stored = Load(key)) return std::move(*stored);
   if (is_read_only_) return make();
   std::error_code ignored;
   std::filesystem::create_directories(directory_, ignored);
-  const Claim claim(directory_ / "locks", key);
+  const Claim claim(directory_ / "locks", key, patience);
   if (auto stored = Load(key)) return std::move(*stored);
   std::string value = make();
   Store(key, value);

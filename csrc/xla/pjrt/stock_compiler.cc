@@ -1,7 +1,9 @@
 #include "xla/pjrt/stock_compiler.h"
 
+#include <algorithm>
 #include <memory>
 
+#include "comm/registry.h"
 #include "core/error.h"
 #include "xla/cache/disk_cache.h"
 #include "xla/hlo/builder.h"
@@ -82,6 +84,19 @@ std::string KeyOf(PJRT_Client* client, std::string_view product, const std::stri
              flags.size(), "\n", flags, serialized.size(), "\n", serialized, module);
 }
 
+// Whether to go on waiting for a process that compiles the same graph, and may be frozen. Peers may
+// be waiting for this rank meanwhile, so half of each group's timeout is left for it to compile.
+bool MayStillWait(std::chrono::milliseconds waited) {
+  const comm::Registry& registry = comm::Registry::Get();
+  return waited < std::chrono::minutes(5) &&
+         std::ranges::all_of(
+             registry.All(),
+             [&](const auto& group) {
+               const auto communicator = registry.Find(group->info().name);
+               return !communicator || waited < communicator->timeout() / 2;
+             });
+}
+
 // Empty if XLA cannot do it.
 std::string Serialize(PJRT_LoadedExecutable* loaded) try {
   const UniqueExecutable executable = ExecutableOf(loaded);
@@ -124,7 +139,7 @@ PJRT_LoadedExecutable* CompileWithXla(PJRT_Client* client, const std::string& mo
     loaded = CompileAfresh(client, module, options);
     return cache->is_read_only() ? "" : Serialize(loaded);
   };
-  const std::string bytes = cache->LoadOrMake(key, compile);
+  const std::string bytes = cache->LoadOrMake(key, compile, MayStillWait);
   if (loaded == nullptr && !bytes.empty()) loaded = Deserialize(client, bytes);
   if (loaded == nullptr) cache->Store(key, compile());
   return loaded;
@@ -133,8 +148,9 @@ PJRT_LoadedExecutable* CompileWithXla(PJRT_Client* client, const std::string& mo
 std::string Optimize(PJRT_Client* client, const std::string& module, const Message& options) {
   const std::optional<DiskCache> cache = DiskCache::FromEnvironment();
   if (!cache) return OptimizeAfresh(client, module, options);
-  return cache->LoadOrMake(KeyOf(client, "optimized module", module, options),
-                           [&] { return OptimizeAfresh(client, module, options); });
+  return cache->LoadOrMake(
+      KeyOf(client, "optimized module", module, options),
+      [&] { return OptimizeAfresh(client, module, options); }, MayStillWait);
 }
 
 }  // namespace xla_coll::pjrt

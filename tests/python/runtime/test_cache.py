@@ -1,6 +1,9 @@
 """The persistent cache of compiled graphs."""
 
+import fcntl
 import os
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -65,6 +68,19 @@ def test_torn_entries_and_those_of_other_flags_are_compiled_again(tmp_path):
     assert mended.keys() == first.keys() and not mended.items() & first.items()
     flags = os.environ["XLA_FLAGS"] + " --xla_cpu_enable_fast_min_max=false"
     assert len(entries_after("intent", tmp_path, XLA_FLAGS=flags)) == 2 * len(first)
+
+
+def test_a_process_that_froze_while_it_compiled_holds_no_rank_past_the_timeout(tmp_path):
+    def run():
+        dist.group.WORLD.set_timeout(timedelta(seconds=1))
+        start = time.monotonic()
+        return mine(1, "xla").add(1).tolist(), time.monotonic() - start
+
+    with (tmp_path / "locks").open("w") as locks:
+        fcntl.lockf(locks, fcntl.LOCK_EX)
+        env = {"XLA_COLL_CACHE_DIR": str(tmp_path)}
+        ((values, seconds),) = testing.run(run, ranks=1, fresh=True, env=env)
+    assert values == [2] * 3 and 0.5 < seconds < 30
 
 
 def test_entries_follow_the_flags_that_xla_has_read(tmp_path):

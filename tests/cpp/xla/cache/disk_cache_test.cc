@@ -4,15 +4,19 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <csignal>
 #include <fstream>
 #include <thread>
 
+#include "comm/process/interrupt.h"
 #include "core/error.h"
 
 namespace xla_coll::cache {
 namespace {
 
 namespace fs = std::filesystem;
+
+bool Forever(std::chrono::milliseconds /*waited*/) { return true; }
 
 class DiskCaches : public ::testing::Test {
  protected:
@@ -57,7 +61,7 @@ TEST_F(DiskCaches, LetOneOfManyMakeAValueAndAnotherIfThatFails) {
   for (int i = 0; i < 4; ++i) {
     threads.emplace_back([&] {
       try {
-        EXPECT_EQ(cache_.LoadOrMake("key", make), "value");
+        EXPECT_EQ(cache_.LoadOrMake("key", make, Forever), "value");
       } catch (const std::runtime_error& error) {
         EXPECT_STREQ(error.what(), "the first");
       }
@@ -67,13 +71,50 @@ TEST_F(DiskCaches, LetOneOfManyMakeAValueAndAnotherIfThatFails) {
   EXPECT_EQ(attempts, 2);
 }
 
+TEST_F(DiskCaches, MakeAValueThemselvesWhenPatienceEndsOrAtAnInterrupt) {
+  // The outer call holds the lock for as long as the inner one lasts.
+  const auto behind_a_maker = [&](const char* key, const DiskCache::Patience& patience) {
+    const auto inner = [&] { return cache_.LoadOrMake(key, [] { return "inner"; }, patience); };
+    return cache_.LoadOrMake(key, inner, Forever);
+  };
+  EXPECT_EQ(behind_a_maker("a", [](auto waited) { return waited.count() < 20; }), "inner");
+
+  const auto previous = signal(SIGINT, [](int) {});
+  comm::SetInterruptible(true);
+  raise(SIGINT);
+  EXPECT_EQ(behind_a_maker("b", Forever), "inner");
+  comm::SetInterruptible(false);
+  signal(SIGINT, previous);
+}
+
+TEST_F(DiskCaches, KeepWhatWasUsedLastAndWhatIsNotTheirs) {
+  const DiskCache cache(directory_, false, /*capacity=*/2500);
+  const std::string value(1000, 'v');
+  const auto age = [&] {
+    for (const auto& file : fs::directory_iterator(directory_)) {
+      fs::last_write_time(file, file.last_write_time() - std::chrono::hours(1));
+    }
+  };
+  cache.Store("used", value);
+  std::ofstream(directory_ / "0123456789abcdef") << value << value << value;
+  age();
+  cache.Store("unused", value);
+  age();
+  EXPECT_EQ(cache.Load("used"), value);
+  cache.Store("new", value);
+  EXPECT_EQ(cache.Load("unused"), std::nullopt);
+  EXPECT_EQ(cache.Load("used"), value);
+  EXPECT_EQ(cache.Load("new"), value);
+  EXPECT_TRUE(fs::exists(directory_ / "0123456789abcdef"));
+}
+
 TEST_F(DiskCaches, WriteNothingWhereTheyMayNotOrCannot) {
   DiskCache(directory_, true).Store("key", "value");
   EXPECT_FALSE(fs::exists(directory_));
   cache_.Store("key", "value");
   const DiskCache below_a_file(OnlyFile() / "more", false);
   below_a_file.Store("key", "value");
-  EXPECT_EQ(below_a_file.LoadOrMake("key", [] { return "made"; }), "made");
+  EXPECT_EQ(below_a_file.LoadOrMake("key", [] { return "made"; }, Forever), "made");
 }
 
 }  // namespace
