@@ -1,5 +1,7 @@
 #include "comm/process/interrupt.h"
 
+#include <pthread.h>
+
 #include <atomic>
 #include <csignal>
 
@@ -7,11 +9,15 @@ namespace xla_coll::comm {
 namespace {
 
 std::atomic<bool> enabled;
+std::atomic<bool> pending;
 std::atomic<uint32_t> count;
 std::atomic<void (*)(int)> next_handler;
 
 void OnInterrupt(int signal) {
-  if (enabled) ++count;
+  if (enabled) {
+    pending = true;
+    ++count;
+  }
   next_handler.load()(signal);
 }
 
@@ -30,6 +36,10 @@ void ChainTo(struct sigaction action) {
 }  // namespace
 
 void SetInterruptible(bool interruptible) {
+  // A forked child does not inherit signals.
+  [[maybe_unused]] static const int watching_forks =
+      pthread_atfork(nullptr, nullptr, NoteInterruptTaken);
+  pending = false;
   const struct sigaction action = PresentAction();
   const auto handler = action.sa_handler;
   const bool is_plain_function =
@@ -37,6 +47,10 @@ void SetInterruptible(bool interruptible) {
   enabled = interruptible && is_plain_function;
   if (enabled && handler != OnInterrupt) ChainTo(action);
 }
+
+bool InterruptIsPending() { return pending; }
+
+void NoteInterruptTaken() { pending = false; }
 
 InterruptWatch::InterruptWatch() : count_at_start_(count) {}
 
@@ -46,7 +60,7 @@ bool InterruptWatch::Interrupted() const {
     const struct sigaction action = PresentAction();
     if (action.sa_handler == next_handler) ChainTo(action);
   }
-  return count != count_at_start_;
+  return pending || count != count_at_start_;
 }
 
 }  // namespace xla_coll::comm

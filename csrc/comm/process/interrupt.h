@@ -10,12 +10,17 @@ namespace xla_coll::comm {
 // one, and passes each signal on to it. Without a present one, the signal keeps its usual effect.
 void SetInterruptible(bool interruptible);
 
+// A SIGINT is pending from when it comes until the program takes it, which Python cannot do during
+// a long computation. A wait that follows that computation must end too.
+bool InterruptIsPending();
+void NoteInterruptTaken();
+
 // Lasts for one wait.
 class InterruptWatch {
  public:
   InterruptWatch();
 
-  // Whether SIGINT has come since construction.
+  // Whether SIGINT is pending, or has come since construction.
   bool Interrupted() const;
 
  private:

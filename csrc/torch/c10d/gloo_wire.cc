@@ -1,11 +1,15 @@
 #include "torch/c10d/gloo_wire.h"
 
 #include <ATen/ops/from_blob.h>
+#include <c10/util/ScopeExit.h>
 
+#include <future>
 #include <iomanip>
 #include <map>
+#include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
+#include "comm/process/interrupt.h"
 #include "comm/process/private_sockets.h"
 #include "comm/process/right_of_way.h"
 
@@ -36,6 +40,7 @@ class AddressBook final : public c10d::PrefixStore {
   }
   bool hasExtendedApi() const override { return false; }
 
+  bool has_exchanged() const { return !all_gather_; }
   void ExchangeOnce() {
     if (!all_gather_) return;
     for (const std::string& text : std::exchange(all_gather_, nullptr)(published_.str())) {
@@ -57,6 +62,49 @@ class AddressBook final : public c10d::PrefixStore {
   std::map<std::string, std::vector<uint8_t>> entries_;
 };
 
+// Nothing can interrupt Gloo while it connects, so it does that on a thread which Ctrl-C leaves
+// behind. That thread may outlive `all_gather`, so it has the calling thread exchange the
+// addresses.
+c10::intrusive_ptr<c10d::Backend> ConnectGloo(const MakeGloo& make_gloo, const std::string& prefix,
+                                              const c10::intrusive_ptr<c10d::Store>& store,
+                                              const comm::AllGatherText& all_gather) {
+  const comm::InterruptWatch interrupts;
+  const auto await = [&](auto& future) {
+    while (future.wait_for(comm::tuning::kWatchInterval) != std::future_status::ready) {
+      if (interrupts.Interrupted()) throw CommError("it was interrupted");
+    }
+    return future.get();
+  };
+  // Empty if Gloo failed before it had an address.
+  const auto own = std::make_shared<std::promise<std::optional<std::string>>>();
+  std::promise<std::vector<std::string>> everyones;
+  std::packaged_task connect([make_gloo, prefix, store, own, all = everyones.get_future().share()] {
+    const auto addresses =
+        c10::make_intrusive<AddressBook>(prefix, store, [own, all](const std::string& text) {
+          own->set_value(text);
+          return all.get();
+        });
+    const auto end_wait_for_address = c10::make_scope_exit([&] {
+      if (!addresses->has_exchanged()) own->set_value(std::nullopt);
+    });
+    auto gloo = make_gloo(addresses);
+    addresses->ExchangeOnce();
+    return gloo;
+  });
+  auto address = own->get_future();
+  auto connected = connect.get_future();
+  std::thread thread(std::move(connect));
+  // A future is valid until its result is taken.
+  const auto finish =
+      c10::make_scope_exit([&] { connected.valid() ? thread.detach() : thread.join(); });
+  try {
+    if (const auto text = await(address)) everyones.set_value(all_gather(*text));
+  } catch (const std::exception&) {
+    everyones.set_exception(std::current_exception());
+  }
+  return await(connected);
+}
+
 class GlooTransfer final : public comm::Transfer {
  public:
   GlooTransfer(c10::intrusive_ptr<c10d::Work> work, std::byte* data)
@@ -75,11 +123,10 @@ class GlooTransfer final : public comm::Transfer {
 
 class GlooWire final : public comm::Wire {
  public:
-  GlooWire(const MakeGloo& make_gloo, const comm::GroupInfo& group,
-           const c10::intrusive_ptr<AddressBook>& addresses)
+  GlooWire(const comm::GroupInfo& group,
+           const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect)
       : lifelines_(group.size()), sockets_([&] {
-          gloo_ = make_gloo(addresses);
-          addresses->ExchangeOnce();
+          gloo_ = connect();
           for (int peer = 0; peer < group.size(); ++peer) {
             if (peer != group.rank) lifelines_[peer] = ReceiveNothing(peer);
           }
@@ -144,8 +191,7 @@ std::unique_ptr<comm::Wire> MakeGlooWire(const MakeGloo& make_gloo, const comm::
                                          const comm::AllGatherText& all_gather) {
   comm::RightOfWay::ImposeOn("libtorch_cpu.so");
   return std::make_unique<GlooWire>(
-      make_gloo, group,
-      c10::make_intrusive<AddressBook>(Cat(group.id, "/gloo"), store, all_gather));
+      group, [&] { return ConnectGloo(make_gloo, Cat(group.id, "/gloo"), store, all_gather); });
 }
 
 }  // namespace xla_coll::pytorch

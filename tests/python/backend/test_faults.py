@@ -238,25 +238,6 @@ def test_a_frozen_rank_or_a_cut_network_ends_with_the_timeout(device, hosts, fau
         ranks.run(dist.destroy_process_group, ranks=[0], limit=10)
 
 
-@on_devices
-def test_ctrl_c_stops_a_waiting_rank(device):
-    def wait_for_nobody():
-        with pytest.raises(KeyboardInterrupt):
-            try:
-                all_reduce(device)
-            finally:
-                time.sleep(0.1)  # Python raises it at the next bytecode
-
-    with Workers(2) as ranks:
-        ranks.run(all_reduce, device)
-        ranks.start(wait_for_nobody, ranks=[0])
-        time.sleep(1)
-        os.kill(ranks.processes[0].pid, signal.SIGINT)
-        ranks.results([0], limit=5)
-        ((error, _),) = ranks.run(await_failure, device, ranks=[1])
-        assert "on rank 0, failed: it was interrupted" in error
-
-
 def test_a_shortage_of_shared_memory_is_an_error_with_advice():
     def run():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))

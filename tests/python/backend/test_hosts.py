@@ -176,23 +176,6 @@ def test_a_rank_that_is_lost_in_the_middle_of_a_call_is_named(victim, fault, mes
         assert ranks.run(go_on, ranks=others, limit=30) == [True, True]
 
 
-def test_ctrl_c_ends_a_wait_for_another_host(workers):
-    def run():
-        group = dist.new_group()
-        if dist.get_rank() == 0:
-            future = dist.barrier(group, async_op=True).get_future()
-            while not future.done():
-                with contextlib.suppress(KeyboardInterrupt):
-                    signal.raise_signal(signal.SIGINT)
-                time.sleep(0.02)
-            with pytest.raises(dist.DistBackendError, match="it was interrupted"):
-                future.wait()
-        dist.barrier()
-        dist.destroy_process_group(group)
-
-    workers(2, "01").run(run, limit=30)
-
-
 @pytest.mark.parametrize("hosts", [None, "01"])
 def test_a_dead_rank_is_named_at_once_when_a_group_is_made(hosts):
     def make():

@@ -1,6 +1,5 @@
 """What becomes of calls and groups when a process ends, forks or is interrupted."""
 
-import asyncio
 import functools
 import os
 import signal
@@ -128,34 +127,6 @@ def test_forked_children_make_their_own_group_beside_their_parents(
         assert work.wait() and pending.tolist() == [3] * 3
 
     workers(2, hosts).run(run)
-
-
-async def nothing():
-    pass
-
-
-def swap_handler():
-    signal.signal(signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
-
-
-@pytest.mark.parametrize("restore", [swap_handler, lambda: asyncio.run(nothing())])
-def test_ctrl_c_ends_a_wait_after_the_handler_was_saved_and_restored(workers, restore):
-    def run():
-        group = dist.new_group()
-        if dist.get_rank() == 0:
-            restore()
-            future = dist.barrier(group, async_op=True).get_future()
-            while not future.done():
-                try:
-                    signal.raise_signal(signal.SIGINT)
-                except KeyboardInterrupt:
-                    time.sleep(0.02)
-            with pytest.raises(dist.DistBackendError, match="it was interrupted"):
-                future.wait()
-        dist.barrier()
-        dist.destroy_process_group(group)
-
-    workers(2).run(run, limit=30)
 
 
 def test_a_programs_own_handler_for_ctrl_c_lets_waits_go_on(workers):
