@@ -7,7 +7,6 @@ from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
-from torch.nn.parallel import DistributedDataParallel
 
 from . import _C, _device_backends
 
@@ -31,26 +30,6 @@ def install() -> None:
     _extend_monitored_barrier()
     _extend_set_pg_timeout()
     _give_each_device_its_backend()
-    _finish_communication_hooks_in_turn()
-
-
-def _finish_communication_hooks_in_turn() -> None:
-    """A hook that makes calls from a callback, as PowerSGD does, races with the next bucket's."""
-    stock = DistributedDataParallel.register_comm_hook
-
-    @functools.wraps(stock)
-    def register_comm_hook(self: DistributedDataParallel, state: object, hook: Any) -> None:
-        @functools.wraps(hook)
-        def to_its_end(*args: Any) -> Any:
-            future = hook(*args)
-            future.wait()
-            return future
-
-        makes_one_call = getattr(hook, "__module__", "").endswith(".default_hooks")
-        is_ours = isinstance(self.process_group, _C.ProcessGroup)
-        stock(self, state, to_its_end if is_ours and not makes_one_call else hook)
-
-    DistributedDataParallel.register_comm_hook = register_comm_hook  # type: ignore[method-assign]
 
 
 def _give_each_device_its_backend() -> None:

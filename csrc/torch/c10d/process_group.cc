@@ -363,7 +363,7 @@ WorkPtr ProcessGroup::Receive(Tensors& tensors, GroupRank source, int tag) {
     if (std::ranges::all_of(tensors, IsHostMemory))
       return Tracked(HostReceiveWork(group_, std::move(call), tensors));
     return Tracked(
-        lazy_receives_->Post({std::move(call), group_->info().name, {}, tensors, tensors}));
+        LazyReceiveWork(group_, {std::move(call), group_->info().name, {}, tensors, tensors}));
   });
 }
 

@@ -93,7 +93,6 @@ class ProcessGroup final : public compat::ProcessGroup {
   std::shared_ptr<Group> group_;
   c10::intrusive_ptr<c10d::ProcessGroup> others_;
   std::vector<c10::DeviceType> other_devices_;
-  std::shared_ptr<LazyReceives> lazy_receives_ = std::make_shared<LazyReceives>(group_);
   std::mutex coalescing_mutex_;
   std::optional<std::vector<WorkPtr>> coalesced_;
 };

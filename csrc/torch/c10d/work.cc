@@ -1,7 +1,5 @@
 #include "torch/c10d/work.h"
 
-#include <ATen/core/grad_mode.h>
-
 #include <algorithm>
 #include <atomic>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -32,43 +30,69 @@ class ResultWork : public c10d::Work {
       LaunchLazyCollectives();
       Poll();
     }
-    return has_ended() && Work::wait(kNoTimeout);
+    return AwaitOutcome(Milliseconds(0)) && Work::wait(kNoTimeout);
+  }
+
+  bool wait(Milliseconds /*timeout*/) override {
+    AwaitOutcome(std::nullopt);
+    return Work::wait(kNoTimeout);
   }
 
   c10::intrusive_ptr<Future> getFuture() override {
     if (!has_ended()) LaunchLazyCollectives();
-    const std::lock_guard lock(mutex_);
-    if (!future_) {
+    std::call_once(has_future_, [&] {
       future_ = c10::make_intrusive<Future>(c10::ListType::ofTensors());
       ++open_futures;
-      if (completed_) Resolve(*future_);
-    }
+      if (has_ended()) return Resolve();
+      SetFutureIsOpen(true);
+      future_->addCallback([this](Future&) { SetFutureIsOpen(false); });
+      AfterEnd([self = c10::intrusive_ptr<ResultWork>::reclaim_copy(this)] { self->Resolve(); });
+    });
     return future_;
   }
 
-  // Only the first call counts.
   // Unlike isCompleted, this neither polls nor throws.
   bool has_ended() { return Work::isCompleted(); }
 
+  // Only the first call counts.
   void Complete(std::exception_ptr error = nullptr) {
     std::unique_lock lock(mutex_);
     if (std::exchange(completed_, true)) return;
     exception_ = std::move(error);
-    const auto future = future_;
     lock.unlock();
     cv_.notify_all();
-    if (future) Resolve(*future);
+  }
+
+ protected:
+  // Waits for the call to end, and for its future to show that. Returns false at the limit.
+  bool AwaitOutcome(std::optional<Milliseconds> limit) {
+    std::unique_lock lock(mutex_);
+    const auto is_known = [&] { return completed_ && !future_is_open_; };
+    if (limit) return *limit == limit->zero() ? is_known() : cv_.wait_for(lock, *limit, is_known);
+    cv_.wait(lock, is_known);
+    return true;
   }
 
  private:
   // Makes what progress it can without waiting.
   virtual void Poll() {}
+  // Has `resolve` run once the call has ended. That runs callbacks, which would swallow a
+  // KeyboardInterrupt, so it belongs on a thread of ours.
+  virtual void AfterEnd(const std::function<void()>& resolve) { resolve(); }
 
-  void Resolve(Future& future) {
+  void Resolve() {
     --open_futures;
-    exception_ ? future.setError(exception_) : future.markCompleted(results_);
+    exception_ ? future_->setError(exception_) : future_->markCompleted(results_);
   }
 
+  void SetFutureIsOpen(bool is_open) {
+    const std::lock_guard lock(mutex_);
+    future_is_open_ = is_open;
+    cv_.notify_all();
+  }
+
+  std::once_flag has_future_;
+  bool future_is_open_ = false;
   Tensors results_;
   c10::intrusive_ptr<Future> future_;
 };
@@ -99,18 +123,15 @@ class HostWork final : public ResultWork {
 
   void Submit(std::function<void()> body, Footprint footprint) {
     const auto self = c10::intrusive_ptr<HostWork>::reclaim_copy(this);
-    ticket_ =
-        group_->queue().Submit({[self, body = std::move(body)] { self->error_ = ErrorOf(body); },
-                                [self] { self->Complete(self->error_); }},
-                               std::move(footprint));
+    ticket_ = group_->queue().Submit(
+        [self, body = std::move(body)] { self->Complete(ErrorOf(body)); }, std::move(footprint));
   }
 
   bool wait(Milliseconds timeout) override {
     LaunchLazyCollectives();
     if (timeout == kNoTimeout) {
       Translated([&] { group_->queue().RunThrough(ticket_); });
-    } else if (std::unique_lock lock(mutex_);
-               !cv_.wait_for(lock, timeout, [&] { return completed_; })) {
+    } else if (!AwaitOutcome(timeout)) {
       C10_THROW_ERROR(DistBackendError, Cat("wait timed out after ", timeout.count(),
                                             " ms; the collective is still running"));
     }
@@ -128,9 +149,12 @@ class HostWork final : public ResultWork {
     Translated([&] { group_->ThrowIfInherited(); });
   }
 
+  void AfterEnd(const std::function<void()>& resolve) override {
+    ticket_ = group_->queue().SubmitCallbacks(resolve, group_);
+  }
+
   std::shared_ptr<Group> group_;
-  uint64_t ticket_ = 0;
-  std::exception_ptr error_;
+  std::atomic<uint64_t> ticket_ = 0;
 };
 
 class HostReceive final : public ResultWork {
@@ -151,18 +175,15 @@ class HostReceive final : public ResultWork {
 
   int sourceRank() const override { return receive_->source; }
 
+ private:
   // A receive advances only while somebody waits for it, and a future has nobody who does.
-  c10::intrusive_ptr<Future> getFuture() override {
-    std::call_once(has_waiter_, [&] {
-      if (has_ended()) return;
-      group_->waiters().Start([self = c10::intrusive_ptr<HostReceive>::reclaim_copy(this)] {
-        self->Await(kNoTimeout);
-      });
+  void AfterEnd(const std::function<void()>& resolve) override {
+    group_->waiters().Start([this, resolve] {  // `resolve` holds this handle
+      Await(kNoTimeout);
+      resolve();
     });
-    return ResultWork::getFuture();
   }
 
- private:
   void Poll() override {
     Advance([&] { return group_->communicator()->Test(*receive_); });
   }
@@ -188,8 +209,37 @@ class HostReceive final : public ResultWork {
   std::shared_ptr<Group> group_;
   std::shared_ptr<HostCall> call_;
   std::shared_ptr<comm::Receive> receive_;
-  std::once_flag has_waiter_;
   std::once_flag finished_;
+};
+
+class LazyReceive final : public ResultWork {
+ public:
+  LazyReceive(std::shared_ptr<Group> group, Request request)
+      : ResultWork(request.outputs),
+        group_(std::move(group)),
+        receive_(group_->posted_receives().Post(std::move(request))) {}
+
+  bool wait(Milliseconds /*timeout*/) override {
+    if (!receive_->is_placed) {
+      Translated([&] { group_->communicator(); });  // by now, its name may be another group's
+      group_->posted_receives().Place(receive_);
+    }
+    Complete();
+    return true;
+  }
+  bool isCompleted() override { return wait(kNoTimeout); }
+  c10::intrusive_ptr<Future> getFuture() override {
+    wait(kNoTimeout);
+    return ResultWork::getFuture();
+  }
+  int sourceRank() const override {
+    return receive_->source.defined() ? receive_->source.cpu().item<int>()
+                                      : receive_->request.call.peer;
+  }
+
+ private:
+  std::shared_ptr<Group> group_;
+  std::shared_ptr<PostedReceive> receive_;
 };
 
 class Combination final : public c10d::Work {
@@ -244,74 +294,17 @@ WorkPtr HostReceiveWork(std::shared_ptr<Group> group, Call call, Tensors outputs
       c10::make_intrusive<HostReceive>(std::move(group), std::move(call), std::move(outputs)));
 }
 
+WorkPtr LazyReceiveWork(std::shared_ptr<Group> group, Request request) {
+  auto work = c10::make_intrusive<LazyReceive>(std::move(group), std::move(request));
+  // The program may now wait through wait_tensor, which on an XLA tensor never finds a handle.
+  if (c10d::allow_inflight_collective_as_graph_input()) work->wait(kNoTimeout);
+  return work;
+}
+
 WorkPtr CombinedWork(std::vector<WorkPtr> works) {
   return c10::make_intrusive<Combination>(std::move(works));
 }
 
 bool HasOpenFutures() { return open_futures != 0; }
-
-class LazyReceives::Handle final : public ResultWork {
- public:
-  Handle(std::shared_ptr<LazyReceives> owner, std::shared_ptr<Receive> receive)
-      : ResultWork(receive->request.outputs),
-        owner_(std::move(owner)),
-        receive_(std::move(receive)) {}
-
-  bool wait(Milliseconds /*timeout*/) override {
-    owner_->Place(receive_);
-    Complete();
-    return true;
-  }
-  bool isCompleted() override { return wait(kNoTimeout); }
-  c10::intrusive_ptr<Future> getFuture() override {
-    wait(kNoTimeout);
-    return ResultWork::getFuture();
-  }
-  int sourceRank() const override {
-    return receive_->source.defined() ? receive_->source.cpu().item<int>()
-                                      : receive_->request.call.peer;
-  }
-
- private:
-  std::shared_ptr<LazyReceives> owner_;
-  std::shared_ptr<Receive> receive_;
-};
-
-WorkPtr LazyReceives::Post(Request request) {
-  const std::lock_guard lock(mutex_);
-  pending_.push_back(std::make_shared<Receive>(std::move(request)));
-  auto handle = c10::make_intrusive<Handle>(shared_from_this(), pending_.back());
-  // The program may now wait through wait_tensor, which on an XLA tensor never finds a handle.
-  if (c10d::allow_inflight_collective_as_graph_input()) handle->wait(kNoTimeout);
-  return handle;
-}
-
-void LazyReceives::Place(const std::shared_ptr<Receive>& receive) {
-  const std::lock_guard lock(mutex_);
-  if (std::ranges::count(pending_, receive) == 0) return;
-  Translated([&] { group_->communicator(); });  // by now, its name may be another group's
-  const Request& request = receive->request;
-  const auto may_match_same_message = [&](const std::shared_ptr<Receive>& other) {
-    const Call& mine = request.call;
-    const Call& theirs = other->request.call;
-    return mine.tag == theirs.tag &&
-           (mine.peer == theirs.peer || mine.peer == kAnySource || theirs.peer == kAnySource);
-  };
-  while (true) {
-    const std::shared_ptr<Receive> first = *std::ranges::find_if(pending_, may_match_same_message);
-    if (first == receive) break;
-    Place(first);
-  }
-  pending_.remove(receive);
-
-  const at::AutoDispatchBelowADInplaceOrView without_autograd;
-  if (request.call.peer != kAnySource) {
-    CallOp(Form::kOut, request);
-    return;
-  }
-  const Tensors results = CallOp(Form::kFunctional, request);
-  for (size_t i = 0; i < request.outputs.size(); ++i) request.outputs[i].copy_(results[i]);
-  receive->source = results.back();
-}
 
 }  // namespace xla_coll::pytorch

@@ -21,24 +21,25 @@ void BindLazyGraph(py::module_& module) {
       [](const Define& define, const decltype(LazyGraph::upload)& upload,
          const decltype(LazyGraph::element_types)& element_types,
          const decltype(LazyGraph::needs_computing)& needs_computing,
-         const decltype(LazyGraph::separate_clones)& separate_clones,
+         const decltype(LazyGraph::materialize)& materialize,
+         const decltype(LazyGraph::restore_bits)& restore_bits,
          const decltype(LazyGraph::calls_module)& calls_module,
-         const decltype(LazyGraph::is_eager)& is_eager, const decltype(LazyGraph::launch)& launch,
-         const decltype(LazyGraph::wait)& wait,
+         const decltype(LazyGraph::is_eager)& is_eager,
+         const decltype(LazyGraph::may_execute)& may_execute,
+         const decltype(LazyGraph::launch)& launch, const decltype(LazyGraph::wait)& wait,
          const decltype(LazyGraph::thread_is_running)& thread_is_running) {
         const auto define_from_bytes = [define](const std::string& name, const std::string& bytes) {
           const py::gil_scoped_acquire gil;
           return define(name, py::bytes(bytes));
         };
-        LazyGraph::Get() = {define_from_bytes, upload,          element_types,
-                            needs_computing,   separate_clones, calls_module,
-                            is_eager,          launch,          wait,
-                            thread_is_running};
+        LazyGraph::Get() = {define_from_bytes, upload,       element_types, needs_computing,
+                            materialize,       restore_bits, calls_module,  is_eager,
+                            may_execute,       launch,       wait,          thread_is_running};
         InstallReadHooks();
       },
       py::kw_only(), "define"_a, "upload"_a, "element_types"_a, "needs_computing"_a,
-      "separate_clones"_a, "calls_module"_a, "is_eager"_a, "launch"_a, "wait"_a,
-      "thread_is_running"_a);
+      "materialize"_a, "restore_bits"_a, "calls_module"_a, "is_eager"_a, "may_execute"_a,
+      "launch"_a, "wait"_a, "thread_is_running"_a);
   module.def(
       "attach_mesh",
       [](const decltype(Mesh::device_groups)& device_groups,

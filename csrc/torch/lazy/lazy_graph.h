@@ -20,12 +20,17 @@ struct LazyGraph {
   // The XLA types that hold the tensors, as HLO text spells them.
   std::function<std::vector<std::string>(const Tensors&)> element_types;
   std::function<bool(const Tensors&)> needs_computing;
-  // For tensors that need none: gives a buffer of its own to each clone that still shares one.
-  std::function<void(const Tensors&)> separate_clones;
+  // Computes only these tensors, and gives a buffer of its own to each clone that still shares one.
+  std::function<void(const Tensors&)> materialize;
+  // Writes to a host copy what torch_xla dropped or changed when it read the tensor.
+  std::function<void(const at::Tensor& tensor, const at::Tensor& copy)> restore_bits;
   // Whether computing the tensors would call a Module. Takes time in proportion to their graph.
   std::function<bool(const Tensors&)> calls_module;
   // Whether the program wants each op to run at once.
   std::function<bool()> is_eager;
+  // False in a step of torch_xla.compile(full_graph=True), where torch_xla refuses to run a graph,
+  // and loses the tensors that the graph would have computed.
+  std::function<bool()> may_execute;
   // Starts to compute all live tensors.
   std::function<void()> launch;
   // Waits for all that was started.

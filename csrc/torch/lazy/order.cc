@@ -6,6 +6,7 @@
 
 #include "comm/registry.h"
 #include "core/error.h"
+#include "torch/group.h"
 #include "torch/lazy/owner.h"
 #include "xla/lowering/lower.h"
 #include "xla/order/call_log.h"
@@ -22,6 +23,16 @@ const LazyGraph& Graph() { return LazyGraph::Get(); }
 
 at::Tensor NewToken() {
   return Graph().upload(at::full({1}, order::CallLog::Get().End(), at::kInt));
+}
+
+// Null unless the call is a receive, whose group may have earlier ones that are not in the graph.
+std::shared_ptr<Group> ReceivingGroup(const OrderedCall& call) {
+  return call.kind == Kind::kRecv ? Group::Find(call.group) : nullptr;
+}
+
+void PlaceEarlierReceives(const OrderedCall& call) {
+  if (const auto group = ReceivingGroup(call))
+    group->posted_receives().PlaceAll(call.peer, call.tag);
 }
 
 }  // namespace
@@ -105,11 +116,26 @@ class Order {
 
   void Launch() {
     if (capture() != nullptr) return;
-    if (IsPending()) Graph().launch();
+    if (!IsPending()) return pending_.reset();
+    if (!Graph().may_execute()) {
+      throw std::runtime_error(
+          "Unexpected execution happens inside the compiled function: with full_graph=True, a step "
+          "cannot read a tensor that it has yet to compute, or run another graph");
+    }
+    Sync(Graph().launch);
+  }
+
+  void Sync(const std::function<void()>& sync) {
+    try {
+      sync();
+    } catch (const std::exception&) {
+      // If torch_xla has lost the token, every later sync would fail on it.
+      if (IsLost()) pending_.reset();
+      throw;
+    }
     pending_.reset();
   }
 
-  void Synced() { pending_.reset(); }
   void Continue(at::Tensor token) { pending_ = std::move(token); }
 
   [[noreturn]] void RefuseRead() const {
@@ -124,6 +150,14 @@ class Order {
   // torch_xla can also discard a graph.
   bool IsPending() const { return pending_.defined() && Graph().needs_computing({pending_}); }
 
+  // A sync that fails to compile leaves its tensors with neither a value nor a graph.
+  bool IsLost() const try {
+    IsPending();
+    return false;
+  } catch (const std::exception&) {
+    return true;
+  }
+
   Owner owner_;
   std::atomic<pid_t> process_ = 0;
   at::Tensor pending_;              // the latest token of the lazy graph
@@ -137,6 +171,7 @@ std::optional<Tensors> AppendCall(const OrderedCall& call,
   order.Claim(Info(call.kind).name, {&call, 1});
   const auto release = order.ReleaseWhenIdle();
   if (!order.Admits(call)) return std::nullopt;
+  if (order.capture() == nullptr) PlaceEarlierReceives(call);
   at::Tensor& token = order.Token();
   Tensors results = trace(token);
   token = std::move(results.back());
@@ -152,7 +187,7 @@ void LaunchLazyCollectives() {
   // What an ended thread left behind goes to the main thread, not to a heartbeat or a loader.
   if (!order.owner().IsThisThread() && (gettid() != getpid() || !order.owner().Claim())) return;
   const auto release = order.ReleaseWhenIdle();
-  order.Launch();
+  if (Graph().may_execute()) order.Launch();
 }
 
 void FinishLazyCollectives() {
@@ -166,10 +201,7 @@ void ReadLazyTensors(const Tensors& tensors, const std::function<void()>& read) 
   // NOLINTNEXTLINE(concurrency-mt-unsafe): torch_xla reads it the same way
   static const bool views_look_computed = std::getenv("XLA_DISABLE_FUNCTIONALIZATION") != nullptr;
   if (!order.MayBePending()) return read();
-  if (!views_look_computed && !Graph().needs_computing(tensors)) {
-    // A clone that is read keeps its source's buffer, which our next launch may donate.
-    if (order.owner().IsThisThread() && order.capture() == nullptr)
-      Graph().separate_clones(tensors);
+  if (!Graph().needs_computing(tensors) && !(views_look_computed && Graph().may_execute())) {
     return read();
   }
   if (!order.owner().Claim()) {
@@ -183,14 +215,20 @@ void ReadLazyTensors(const Tensors& tensors, const std::function<void()>& read) 
   read();
 }
 
+void Materialize(const Tensors& tensors) {
+  Order& order = Order::Get();
+  const bool is_capturing =
+      order.MayBePending() && order.owner().IsThisThread() && order.capture() != nullptr;
+  if (!is_capturing) Graph().materialize(tensors);
+}
+
 void SyncLazyTensors(const std::function<void()>& sync) {
   Order& order = Order::Get();
   if (!order.MayBePending()) return sync();
   order.Claim("torch_xla.sync");
   const auto release = order.ReleaseWhenIdle();
   if (order.capture() != nullptr && order.capture()->has_calls()) order.RefuseRead();
-  sync();
-  order.Synced();
+  order.Sync(sync);
 }
 
 at::Tensor CurrentToken() {
@@ -229,6 +267,7 @@ at::Tensor Capture::Replay() const {
   if (order.capture() != nullptr) {
     Refuse(subject_, " with collectives cannot run inside ", order.capture()->subject_);
   }
+  std::ranges::for_each(calls_, PlaceEarlierReceives);
   order.Launch();
   at::Tensor token = NewToken();
   for (const OrderedCall& call : calls_) order.Count(call);
@@ -241,6 +280,13 @@ void Capture::Resume(int64_t trips, const at::Tensor& token,
   Order& order = Order::Get();
   order.Claim(subject_, calls_);
   const auto release = order.ReleaseWhenIdle();
+  for (const OrderedCall& call : calls_) {
+    // The loop has its place in the graph already, so nothing can be put before it.
+    const auto group = order.capture() == nullptr ? ReceivingGroup(call) : nullptr;
+    if (!group || !group->posted_receives().HasAny(call.peer, call.tag)) continue;
+    Refuse("recv: inside ", subject_, " it would overtake an irecv with the same src and tag; ",
+           "wait for that one before the loop");
+  }
   if (first) {
     order.Continue(order.Mark(*first, token));
   } else {

@@ -19,7 +19,9 @@ namespace xla_coll::pytorch {
 struct OrderedCall {
   Kind kind;
   std::string group;
-  uint64_t key;  // of its intent, or 0 if no instruction will run it
+  uint64_t key;        // of its intent, or 0 if no instruction will run it
+  GroupRank peer = 0;  // with `tag`, which messages a receive can match
+  int tag = 0;
 };
 
 // Adds a call. `trace` gets the token, and returns the call's results and last the new token.
@@ -29,7 +31,7 @@ std::optional<Tensors> AppendCall(const OrderedCall& call,
                                   const std::function<Tensors(const at::Tensor&)>& trace);
 
 // Before blocking on the host: a peer may be waiting for a collective that is pending here. Leaves
-// another thread's alone.
+// another thread's alone, and those of a step that must be one graph.
 void LaunchLazyCollectives();
 // Also waits for all that were launched.
 void FinishLazyCollectives();
@@ -37,6 +39,8 @@ void FinishLazyCollectives();
 // Runs `read`, which brings `tensors` to the host. torch_xla would run only the calls that they
 // need, and run those again later, so all are launched first.
 void ReadLazyTensors(const Tensors& tensors, const std::function<void()>& read);
+// For a `read` that would leave a clone with its source's buffer, which the next launch may donate.
+void Materialize(const Tensors& tensors);
 // Runs `sync`, which computes all live tensors.
 void SyncLazyTensors(const std::function<void()>& sync);
 

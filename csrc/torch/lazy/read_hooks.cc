@@ -3,6 +3,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <algorithm>
+
 #include "torch/errors.h"
 #include "torch/lazy/order.h"
 #include "xla/pjrt/handler.h"
@@ -28,6 +30,23 @@ Tensors ReadByConversion(Arguments arguments) {
 
 Tensors ReadAll(Arguments arguments) { return arguments[0].toTensorVector(); }
 
+bool IsComplex128(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.scalar_type() == at::kComplexDouble;
+}
+
+bool IsNarrowFloat(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.is_floating_point() && tensor.element_size() < 4;
+}
+
+// `result` is the op's: a host copy for each tensor.
+void RestoreBits(const Tensors& tensors, const c10::IValue& result) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!(IsComplex128(tensors[i]) || IsNarrowFloat(tensors[i])) || !tensors[i].is_xla()) continue;
+    LazyGraph::Get().restore_bits(
+        tensors[i], result.isTensor() ? result.toTensor() : result.toListRef()[i].toTensor());
+  }
+}
+
 class ReadHook final : public c10::OperatorKernel {
  public:
   ReadHook(c10::SafeKernelFunction original, Reads reads)
@@ -36,9 +55,14 @@ class ReadHook final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   c10::Stack* stack) const {
     const Tensors tensors = reads_(torch::jit::last(*stack, op.schema().arguments().size()));
-    const auto read = [&] { original_.callBoxed(op, keys, stack); };
+    if (tensors.empty()) return original_.callBoxed(op, keys, stack);
     try {
-      tensors.empty() ? read() : ReadLazyTensors(tensors, read);
+      ReadLazyTensors(tensors, [&] {
+        // _to_cpu keeps no buffer, so RestoreBits would have to compute its tensors again.
+        if (reads_ != ReadAll || std::ranges::any_of(tensors, IsComplex128)) Materialize(tensors);
+        original_.callBoxed(op, keys, stack);
+        RestoreBits(tensors, stack->back());
+      });
     } catch (const std::exception& error) {
       if (const auto cause = pjrt::FindFailure(error.what())) throw GroupFailure(*cause);
       throw;

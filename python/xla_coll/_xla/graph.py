@@ -14,6 +14,7 @@ import torch_xla.runtime as xr
 from torch import Tensor
 
 from .. import _C
+from . import lost_bits
 
 _XLAC = torch_xla._XLAC
 _NODE = "xla::coll"  # the kind of our nodes in the graph
@@ -26,13 +27,16 @@ def install() -> None:
         upload=lambda host: _XLAC._xla_tensors_from_aten([host], [str(torch_xla.device())])[0],
         element_types=lambda tensors: list(map(_XLAC._get_xla_tensor_shape_type, tensors)),
         needs_computing=lambda tensors: any(_XLAC._check_tensor_need_materialization(tensors)),
-        separate_clones=lambda tensors: sync_tensors(tensors, [], True, False),
+        materialize=functools.partial(_materialize, sync_tensors),
+        restore_bits=lost_bits.restore,
         calls_module=lambda tensors: f" {_NODE}(" in _XLAC._get_xla_tensors_text(tensors),
         is_eager=_XLAC._get_use_eager_mode,
+        may_execute=_XLAC._get_allow_execution,
         launch=lambda: sync_live_tensors(_XLAC._xla_get_default_device(), [], False),
         wait=wait,
         thread_is_running=lambda ident: any(each.ident == ident for each in threading.enumerate()),
     )
+    lost_bits.install()
     # These run graphs without going through the dispatcher.
     for name in ("_xla_sync_multi", "_xla_get_cpu_tensors"):
         setattr(_XLAC, name, _as_read(getattr(_XLAC, name)))
@@ -78,6 +82,20 @@ def _apply(computation: object, operands: list[Tensor]) -> Any:
         return _XLAC._xla_user_computation(_NODE, operands, computation)
     finally:
         _XLAC._set_use_eager_mode(eager)
+
+
+def _materialize(sync_tensors: Callable[..., None], tensors: list[Tensor]) -> None:
+    if xr.is_spmd():  # nothing is launched there but by the program
+        return
+    if _XLAC._get_allow_execution():
+        sync_tensors(tensors, [], True, False)
+    elif not any(_XLAC._check_tensor_need_materialization(tensors)):
+        # Copying a clone is no part of the step that must be one graph.
+        _XLAC._set_allow_execution(True)
+        try:
+            sync_tensors(tensors, [], True, False)
+        finally:
+            _XLAC._set_allow_execution(False)
 
 
 def _as_read(read: Callable[..., Any]) -> Callable[..., Any]:

@@ -191,6 +191,64 @@ def test_a_callback_may_wait_for_a_call_that_was_queued_before_it(workers):
     workers(2).run(run, limit=60)
 
 
+@pytest.mark.parametrize("late", [0, 1])
+def test_calls_in_callbacks_have_the_same_place_on_every_rank(workers, late):
+    """On the rank that is late, the futures are complete when they get their callbacks."""
+
+    def run():
+        is_late = dist.get_rank() == late
+        tensors = [mine(10**power, "cpu", (1,)) for power in range(3)]
+        time.sleep(0.2 * is_late)
+        works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors[:2]]
+        time.sleep(0.2 * is_late)
+        futures = [
+            work.get_future().then(lambda done: dist.all_reduce(done.value()[0])) for work in works
+        ]
+        dist.all_reduce(tensors[2])
+        torch.futures.wait_all(futures)
+        assert [tensor.item() for tensor in tensors] == [6, 42, 201]
+
+    workers(2).run(run, limit=60)
+
+
+def test_a_future_is_complete_once_its_handle_is(workers):
+    def run():
+        for _ in range(50):
+            work = dist.all_reduce(mine(1, "cpu"), async_op=True)
+            future = work.get_future()
+            assert work.wait() and future.value()[0].tolist() == [3] * 3
+
+    workers(2).run(run)
+
+
+def test_a_callback_may_wait_for_the_handle_of_a_later_call(workers):
+    def run():
+        time.sleep(0.1 * dist.get_rank())
+        future = dist.barrier(async_op=True).get_future()
+        later = dist.all_reduce(total := mine(1, "cpu"), async_op=True)
+        assert future.then(lambda _: later.wait() and total.tolist()).wait() == [3] * 3
+
+    workers(2).run(run, limit=60)
+
+
+def test_a_callback_holds_up_a_later_call_no_longer_than_the_timeout(workers):
+    def run():
+        group = dist.new_group()
+        if dist.get_rank() == 0:
+            first, later = (dist.barrier(group, async_op=True).get_future() for _ in range(2))
+            first.then(lambda _: (group.set_timeout(timedelta(seconds=0.2)), later.wait()))
+        dist.barrier()
+        if dist.get_rank() == 0:
+            with pytest.raises(dist.DistBackendError, match="must not wait for a later future"):
+                later.wait()
+        else:
+            dist.barrier(group)
+        dist.barrier()
+        dist.destroy_process_group(group)
+
+    workers(2).run(run, limit=60)
+
+
 def test_an_asynchronous_call_in_a_callback_does_not_block(workers):
     def run():
         other, tensor = dist.new_group(), mine(1, "cpu")

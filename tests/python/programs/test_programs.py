@@ -25,6 +25,11 @@ def test_generated_programs_read_what_the_model_reads(runner, mode, count):
 
 
 @pytest.mark.xla
+def test_a_program_that_reads_a_clone_before_a_launch(runner):
+    assert not runner.check_seed(4321, "portable")
+
+
+@pytest.mark.xla
 def test_a_wrong_read_is_reported(runner):
     # The model runs on the host, so this program reads other values there.
     source = "# 2 ranks\ndef main():\n    read(torch.tensor(rank * (str(device) != 'cpu')))"

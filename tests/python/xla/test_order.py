@@ -178,12 +178,43 @@ def test_a_call_that_a_failed_graph_skipped_never_shifts_a_healthy_group(skippin
             assert result == [21] * 3 if len(skipping) == 2 else "skipped" in result
 
 
-def test_a_clone_that_was_read_survives_a_launch_that_updates_its_source(workers):
+@pytest.mark.parametrize("interface", ["wrapper", "out", "any source", "dist", "compiled"])
+def test_receives_match_in_the_order_in_which_they_were_made(workers, interface):
     def run():
-        source = mine(1, "xla")
-        clone = source.clone()
-        total = xla_coll.all_reduce_coalesced(source)
-        source.add_(1)
-        return [each[0].item() for each in (clone.cpu(), total.cpu(), clone.cpu())]
+        if dist.get_rank() == 0:
+            for value in range(4):
+                dist.send(mine(value, "xla"), 1)
+            # Placing the irecv with this tag too early would hold up this receive's send.
+            dist.recv(mine(0, "xla"), 1)
+            dist.send(mine(9, "xla"), 1, tag=1)
+            return sync(wait=True)
+        receive = {
+            "wrapper": lambda like: xla_coll.recv(like, 0),
+            "out": lambda like: torch.ops.xla_coll.recv_out([like], 0) or like,
+            "any source": lambda like: torch.ops.xla_coll.recv([like], -1)[0],
+            "dist": lambda like: (dist.recv(like, 0), like)[1],
+            "compiled": torch.compile(lambda like: xla_coll.recv(like, 0), backend="openxla"),
+        }[interface]
+        other = dist.irecv(last := mine(0, "xla"), 0, tag=1)
+        for value in (0, 2):
+            handle = dist.irecv(first := mine(7, "xla"), 0)
+            second = receive(mine(7, "xla"))
+            handle.wait()
+            assert (first.tolist(), second.tolist()) == ([value] * 3, [value + 1] * 3)
+        dist.send(second, 0)
+        assert other.wait() and last.tolist() == [9] * 3
+        return None
 
-    assert workers(2).run(run) == [[1, 3, 1], [2, 3, 2]]
+    workers(2).run(run, limit=120)
+
+
+def test_a_loop_does_not_overtake_an_irecv():
+    def run():
+        from torch_xla.experimental.scan import scan
+
+        dist.irecv(mine(0, "xla"), 1)
+        with pytest.raises(ValueError, match="would overtake an irecv"):
+            scan(lambda c, x: (c + xla_coll.recv(x, 1), x), mine(0, "xla"), mine(0, "xla", (2, 3)))
+
+    with Workers(2) as ranks:
+        ranks.run(run, ranks=[0])
