@@ -67,7 +67,9 @@ def restore(tensor: Tensor, copy: Tensor) -> None:
 
 def _has_lost_bits(tensor: Tensor, copy: Tensor) -> bool:
     is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
-    if not (tensor.is_xla and tensor.numel() and (is_narrow or tensor.dtype == torch.complex128)):
+    if not is_narrow and tensor.dtype != torch.complex128:
+        return False
+    if tensor.device.type != "xla" or tensor.numel() == 0:
         return False
     # The other narrow types are converted only from a layout that is not row-major.
     if is_narrow and tensor.dtype != torch.float16 and (tensor.dim() < 2 or _is_on_cpu()):

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
+from torch_xla.experimental import scan
 
 import xla_coll
 from network import Workers
@@ -178,7 +179,16 @@ def test_a_call_that_a_failed_graph_skipped_never_shifts_a_healthy_group(skippin
             assert result == [21] * 3 if len(skipping) == 2 else "skipped" in result
 
 
-@pytest.mark.parametrize("interface", ["wrapper", "out", "any source", "dist", "compiled"])
+@pytest.mark.parametrize(
+    "interface",
+    [
+        "wrapper",
+        "out",
+        "dist",
+        "compiled",
+        pytest.param("any source", marks=pytest.mark.intent_only),
+    ],
+)
 def test_receives_match_in_the_order_in_which_they_were_made(workers, interface):
     def run():
         if dist.get_rank() == 0:
@@ -210,11 +220,11 @@ def test_receives_match_in_the_order_in_which_they_were_made(workers, interface)
 
 def test_a_loop_does_not_overtake_an_irecv():
     def run():
-        from torch_xla.experimental.scan import scan
-
         dist.irecv(mine(0, "xla"), 1)
         with pytest.raises(ValueError, match="would overtake an irecv"):
-            scan(lambda c, x: (c + xla_coll.recv(x, 1), x), mine(0, "xla"), mine(0, "xla", (2, 3)))
+            scan.scan(
+                lambda c, x: (c + xla_coll.recv(x, 1), x), mine(0, "xla"), mine(0, "xla", (2, 3))
+            )
 
     with Workers(2) as ranks:
         ranks.run(run, ranks=[0])
