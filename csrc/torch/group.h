@@ -8,6 +8,7 @@
 #include "comm/registry.h"
 #include "torch/host/host_queue.h"
 #include "torch/host/waiter_threads.h"
+#include "torch/lazy/posted_receives.h"
 
 namespace xla_coll::pytorch {
 
@@ -37,6 +38,7 @@ class Group final : public comm::Group {
   // Throws CommError if the group is inherited.
   HostQueue& queue();
   WaiterThreads& waiters() { return waiters_; }
+  PostedReceives& posted_receives() { return posted_receives_; }
 
   // For what uses host tensors outside the queue, as sends and receives do. Waits for the queued
   // calls that write any of these tensors, or that read one of `written`.
@@ -52,6 +54,7 @@ class Group final : public comm::Group {
   std::atomic<bool> closed_ = false;
   std::shared_ptr<HostQueue> queue_ = std::make_shared<HostQueue>();
   WaiterThreads waiters_;
+  PostedReceives posted_receives_;
 };
 
 }  // namespace xla_coll::pytorch

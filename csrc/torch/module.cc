@@ -6,13 +6,13 @@
 
 #include "comm/diagnostics/planned_faults.h"
 #include "comm/diagnostics/recorder.h"
-#include "comm/process/interrupt.h"
 #include "comm/process/unread_failures.h"
 #include "comm/registry.h"
 #include "comm/tuning.h"
 #include "torch/c10d/blocking_entry.h"
 #include "torch/c10d/connect.h"
 #include "torch/c10d/process_group.h"
+#include "torch/ctrl_c.h"
 #include "torch/lazy/bindings.h"
 #include "torch/lazy/order.h"
 #include "torch/lazy/stand_in.h"
@@ -122,7 +122,7 @@ void BindGroups(py::module_& module) {
   module.def("launch_if_futures_are_open", [] {
     if (HasOpenFutures()) LaunchLazyCollectives();
   });
-  module.def("set_interruptible", comm::SetInterruptible);
+  module.def("set_interruptible", SetInterruptible);
   module.def("exit_if_any_failure_is_unread", comm::ExitIfAnyFailureIsUnread);
   module.def("configure_trace", [](int rank, int world_size, std::string directory) {
     comm::Recorder::Get().Configure(GlobalRank{rank}, world_size, std::move(directory));
@@ -174,7 +174,7 @@ void BindRuntime(py::module_& module) {
       std::vector<int> ranks;
       ranks.reserve(members.size());
       for (const GlobalRank member : members) ranks.push_back(static_cast<int>(member));
-      return connect(std::move(ranks));
+      return KeepingInterrupt([&] { return connect(ranks); });
     });
   });
   module.def("graph_calls_run", [] { return order::CallLog::Get().taken(); });
@@ -204,8 +204,8 @@ PYBIND11_MODULE(_C, module) {
       std::rethrow_exception(std::move(error));
     } catch (const CommError& failure) {
       comm::NoteFailureRead(failure.what());
-      PyErr_SetString(py::module_::import("torch.distributed").attr("DistBackendError").ptr(),
-                      failure.what());
+      SetErrorUnlessInterrupted(
+          py::module_::import("torch.distributed").attr("DistBackendError").ptr(), failure.what());
     } catch (const std::system_error& failure) {
       PyErr_SetString(PyExc_OSError, failure.what());
     }

@@ -129,7 +129,8 @@ std::shared_ptr<const Lowered> LowerOnce(const Call& call, const lowering::Targe
   return modules->Get(hash.value(), [&] {
     // A call that moves nothing has no instruction, so only its intent can run.
     const bool runs = !target.is_portable || lowering::HasInstructions(call);
-    OrderedCall ordered{call.kind, target.group, runs ? lowering::IntentOf(call, target).Key() : 0};
+    OrderedCall ordered{call.kind, target.group, runs ? lowering::IntentOf(call, target).Key() : 0,
+                        call.peer, call.tag};
     const std::string name(Info(call.kind).name);
     return Lowered{LazyGraph::Get().define(name, lowering::Lower(call, target)), ordered};
   });

@@ -119,14 +119,5 @@ def all_to_all_ragged(pairs: Sequence[Tensors], rank: int) -> list[Tensor]:
     return [rows, counts]
 
 
-def to_host(tensor: Tensor) -> Tensor:
-    """A result as a host tensor with the same bits, to compare with the reference."""
-    if tensor.device.type != "xla":
-        return tensor
-    from .._xla.exact_read import read_exactly
-
-    return read_exactly(tensor)
-
-
 def _parts(tensors: Tensors, rank: int, dim: int) -> list[Tensor]:
     return [tensor.tensor_split(len(tensors), dim)[rank] for tensor in tensors]

@@ -175,10 +175,12 @@ TEST(ProcessFaults, AnInterruptEndsAWait) {
   const auto previous = signal(SIGINT, [](int) {});
   comm::SetInterruptible(true);
   Cluster cluster("00");
+  raise(SIGINT);  // before the wait, and the program has not taken it
   const auto errors = cluster.Errors([](Communicator& communicator, GroupRank rank) {
     if (rank == 0) return Barrier(communicator);
-    for (; !communicator.failed(); std::this_thread::sleep_for(Timeout(10))) raise(SIGINT);
+    while (!communicator.failed()) std::this_thread::sleep_for(Timeout(10));
   });
+  comm::SetInterruptible(false);
   signal(SIGINT, previous);
   EXPECT_CONTAINS(errors[0], "it was interrupted");
 }

@@ -25,12 +25,7 @@ KINDS = list(PARAMETERS)
 
 
 def bits(tensor):
-    return (
-        reference.to_host(tensor)
-        .clone(memory_format=torch.contiguous_format)
-        .view(-1)
-        .view(torch.uint8)
-    )
+    return tensor.cpu().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
 def assert_same_bits(actual, expected, context=None):

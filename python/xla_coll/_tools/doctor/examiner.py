@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 from ... import _devices
-from ..reference import to_host
 from .cases import Case, Ranks
 from .verdict import Verdict
 
@@ -39,7 +38,7 @@ def _problem(case: Case, ranks: Ranks) -> str | None:
         results, expected = case(ranks)
         _devices.sync(ranks.device)
         # The inputs are small integers, so the default tolerances forgive only a last rounding.
-        torch.testing.assert_close([to_host(result) for result in results], list(expected))
+        torch.testing.assert_close([result.cpu() for result in results], list(expected))
     except Exception as error:  # whatever the device raises is this check's result
         return " ".join(str(error).split())[:300] or type(error).__name__
     return None
