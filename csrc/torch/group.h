@@ -8,6 +8,7 @@
 #include "comm/registry.h"
 #include "torch/host/host_queue.h"
 #include "torch/host/waiter_threads.h"
+#include "torch/lazy/posted_receives.h"
 #include "torch/lazy/replicas.h"
 
 namespace xla_coll::pytorch {
@@ -44,6 +45,7 @@ class Group final : public comm::Group {
   // Throws CommError if the group is inherited.
   HostQueue& queue();
   WaiterThreads& waiters() { return waiters_; }
+  PostedReceives& posted_receives() { return posted_receives_; }
 
   // For what uses host tensors outside the queue, as sends and receives do. Waits for the queued
   // calls that write any of these tensors, or that read one of `written`.
@@ -60,6 +62,7 @@ class Group final : public comm::Group {
   std::atomic<bool> closed_ = false;
   std::shared_ptr<HostQueue> queue_ = std::make_shared<HostQueue>();
   WaiterThreads waiters_;
+  PostedReceives posted_receives_;
 };
 
 }  // namespace xla_coll::pytorch

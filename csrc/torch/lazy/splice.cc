@@ -138,8 +138,9 @@ std::shared_ptr<const Lowered> LowerOnce(const Call& call, const lowering::Targe
   });
 }
 
-OrderedCall Ordered(const Group& group, Kind kind, lowering::Target target, uint64_t key) {
-  OrderedCall ordered{kind, group.info().name, key};
+OrderedCall Ordered(const Group& group, const Call& call, lowering::Target target, uint64_t key) {
+  const Kind kind = call.kind;
+  OrderedCall ordered{kind, group.info().name, key, call.peer, call.tag};
   if (!target.is_portable) return ordered;
   ordered.replicas = std::move(target.replicas);
   if (kind != Kind::kPermute && !IsPointToPoint(kind)) ordered.is_pinned = target.pin_layout;
@@ -163,7 +164,7 @@ Tensors Splice(Group& group, Call call, const Tensors& inputs, const Tensors& li
 
   lowering::Target target = TargetOf(group, call, pin_layout);
   const auto lowered = LowerOnce(call, target);
-  const OrderedCall ordered = Ordered(group, call.kind, std::move(target), lowered->key);
+  const OrderedCall ordered = Ordered(group, call, std::move(target), lowered->key);
   std::optional<Tensors> traced = AppendCall(ordered, [&](const at::Tensor& token) {
     Tensors operands = InUsualTypes(inputs, call.inputs);
     operands.push_back(token);
