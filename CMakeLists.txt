@@ -24,6 +24,8 @@ if(XLA_COLL_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 find_package(Threads REQUIRED)
+include(third_party/python.cmake)
+include(third_party/ucx.cmake)
 
 # Each layer is a library, so that one which reached up to the next would not link.
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cc)
@@ -33,7 +35,7 @@ target_include_directories(xla_coll_core PUBLIC csrc)
 file(GLOB_RECURSE comm_sources CONFIGURE_DEPENDS csrc/comm/*.cc)
 list(FILTER comm_sources EXCLUDE REGEX "/kernels\\.cc$")
 add_library(xla_coll_comm STATIC ${comm_sources})
-target_link_libraries(xla_coll_comm PUBLIC xla_coll_core Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(xla_coll_comm PUBLIC xla_coll_core third_party_ucx Threads::Threads ${CMAKE_DL_LIBS})
 
 # The XLA layer, but for the plugin, which needs XLA's headers.
 file(GLOB_RECURSE xla_sources CONFIGURE_DEPENDS csrc/xla/*.cc)
@@ -52,7 +54,6 @@ endforeach()
 target_compile_options(kernels_Avx2 PRIVATE -mavx2 -mf16c)
 
 if(XLA_COLL_PYTHON)
-  include(third_party/python.cmake)
   include(third_party/torch.cmake)
   include(third_party/xla.cmake)
   file(GLOB pjrt_sources CONFIGURE_DEPENDS csrc/xla/pjrt/*.cc)

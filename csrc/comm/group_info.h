@@ -18,9 +18,15 @@ constexpr const char* Name(ChannelId channel) {
   return channel == ChannelId::kHost ? "host" : "graph";
 }
 
-// A group's address within one process, for traffic between hosts. No process uses one twice.
+// A group's address within one process, for traffic between hosts.
 using Port = uint32_t;
-inline constexpr Port kMaxPort = (1U << 29) - 1;
+
+// Where a member of a group is reached from other hosts.
+struct NetworkAddress {
+  uint64_t network = 0;  // Network::id
+  Port port = 0;
+  std::string wire;  // Wire::address
+};
 
 // A group, as one of its members sees it.
 struct GroupInfo {
@@ -31,7 +37,7 @@ struct GroupInfo {
   uint64_t id = 0;
   // For each member, the lowest rank that it shares memory with. That rank leads its host.
   std::vector<GroupRank> leaders;
-  std::vector<Port> ports;  // of each member
+  std::vector<NetworkAddress> addresses;  // of each member, if the group spans hosts
 
   int size() const { return static_cast<int>(members.size()); }
   GroupRank leader() const { return leaders[rank]; }

@@ -48,8 +48,6 @@ inline constexpr std::chrono::microseconds kYieldTime{1000};
 inline constexpr std::chrono::milliseconds kWatchInterval{50};
 // How long a rank on another host has to answer a question or a farewell.
 inline constexpr std::chrono::milliseconds kReplyTimeout{500};
-// How long a failed call waits for any of its transfers to end, before it closes the wire.
-inline constexpr std::chrono::milliseconds kSettleTimeout{2000};
 // A rank that is lost may have finished its part of a call. So a wait for other ranks goes on for
 // this long before it takes the loss as its own failure.
 inline constexpr std::chrono::milliseconds kLostRankGrace{1000};
@@ -86,12 +84,13 @@ inline constexpr size_t kCollectedBlockBytes = 64 * kKiB;
 // Up to this many hosts, even a short broadcast goes along a chain.
 inline constexpr int kShortChainHosts = 8;
 
-// The longest letter that needs no second transfer, how many peers get a thread that waits for
-// their letters, and how long the others' wait to be seen.
-inline constexpr size_t kMailboxBytes = 65 * kKiB;
-inline constexpr int kMaxReaders = 8;
-inline constexpr std::chrono::microseconds kMinRoverPause{50};
-inline constexpr std::chrono::microseconds kMaxRoverPause{20'000};
+// The wire carries packets of at most this size. One that arrives is still in the cache when it is
+// copied to its place.
+inline constexpr size_t kPacketBytes = 256 * kKiB;
+// How many bytes of transfers a rank may send to a peer that has not yet asked for them.
+constexpr size_t UnaskedBytes(size_t ranks) {
+  return std::clamp(64 * kMiB / ranks, kMiB, 8 * kMiB);
+}
 
 // The smallest buffer that is worth recycling, and how much a process keeps.
 inline constexpr size_t kMinPooledBytes = 32 * kKiB;

@@ -66,7 +66,7 @@ void BindGroups(py::module_& module) {
       [](const c10::intrusive_ptr<c10d::Store>& store, std::string name,
          const std::vector<int>& ranks, GroupRank rank, int world_size, Group::Role role,
          std::chrono::milliseconds timeout, bool share_memory, std::string host_label,
-         decltype(GroupOptions::make_gloo) make_gloo) {
+         std::string ucx_library, bool is_own_ucx, std::string interfaces) {
         const GroupOptions options{std::move(name),
                                    ToGlobal(ranks),
                                    rank,
@@ -74,11 +74,12 @@ void BindGroups(py::module_& module) {
                                    role,
                                    timeout,
                                    {share_memory, std::move(host_label)},
-                                   std::move(make_gloo)};
+                                   {{std::move(ucx_library), is_own_ucx}, std::move(interfaces)}};
         return c10::make_intrusive<ProcessGroup>(store, Connect(store, options), timeout);
       },
       "store"_a, "name"_a, "ranks"_a, "rank"_a, "world_size"_a, "role"_a, "timeout"_a,
-      "share_memory"_a, "host_label"_a, "make_gloo"_a, WithoutGil());
+      "share_memory"_a, "host_label"_a, "ucx_library"_a, "is_own_ucx"_a, "interfaces"_a,
+      WithoutGil());
   module.def("has_group", [](const std::string& name) { return Group::Find(name) != nullptr; });
   module.def("group_ranks", [](const std::string& name) {
     const auto group = Group::Resolve(name, "group_ranks");

@@ -45,7 +45,9 @@ def connect(
     timeout: timedelta,
     share_memory: bool,
     host_label: str,
-    make_gloo: Callable[[dist.Store], object],
+    ucx_library: str,
+    is_own_ucx: bool,
+    interfaces: str,
 ) -> ProcessGroup: ...
 def has_group(name: str, /) -> bool: ...
 def group_ranks(name: str, /) -> list[int]: ...

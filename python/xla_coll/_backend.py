@@ -67,9 +67,6 @@ def connect(
     _process.report_unread_failures_of_forked_worker()
     _C.configure_trace(ranks[rank], world_size, str(_settings.trace_directory()))
     _C.launch_lazy_collectives()
-    # Gloo connects once all ranks have come. Nothing can interrupt it, and it waits for five times
-    # its timeout.
-    connect_timeout = min(timeout, timedelta(seconds=4 + len(ranks) / 16))
     return _C.connect(
         store=store,
         name=name,
@@ -80,7 +77,9 @@ def connect(
         timeout=timeout,
         share_memory=_settings.share_memory(),
         host_label=_settings.host_label(),
-        make_gloo=lambda store: dist.ProcessGroupGloo(store, rank, len(ranks), connect_timeout),
+        ucx_library=_settings.own_ucx() or _settings.packaged_ucx(),
+        is_own_ucx=bool(_settings.own_ucx()),
+        interfaces=_settings.interfaces(),
     )
 
 

@@ -1,5 +1,6 @@
 """The environment variables that we read. docs/settings.md describes them."""
 
+import importlib.util
 import os
 import tempfile
 from pathlib import Path
@@ -33,6 +34,20 @@ def lowering() -> str:
 
 def host_label() -> str:
     return os.environ.get("XLA_COLL_HOST_ID", "")
+
+
+def interfaces() -> str:
+    return os.environ.get("GLOO_SOCKET_IFNAME", "")
+
+
+def own_ucx() -> str:
+    return os.environ.get("XLA_COLL_UCX", "")
+
+
+def packaged_ucx() -> str:
+    package = importlib.util.find_spec("libucx")
+    folder = Path(package.origin).parent if package and package.origin else Path("libucx")
+    return str(folder / "lib" / "libucp.so.0")
 
 
 def trace_directory() -> Path:

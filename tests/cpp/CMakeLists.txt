@@ -6,6 +6,7 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC xla_coll_xla)
+target_compile_definitions(test_support PUBLIC UCX_LIBRARY="${ucx_directory}/lib/libucp.so.0")
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cc)
 add_executable(native_tests main.cc ${test_sources})
@@ -14,6 +15,9 @@ target_compile_options(native_tests PRIVATE -O0)
 target_link_libraries(native_tests PRIVATE test_support GTest::gtest)
 gtest_discover_tests(native_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 120)
 
+if(XLA_COLL_SANITIZE STREQUAL thread)
+  target_compile_definitions(native_tests PRIVATE XLA_COLL_SANITIZE_THREAD)
+endif()
 if(XLA_COLL_SANITIZE)
   # Clang cannot vectorise instrumented loops, and says so for each.
   foreach(kernels kernels_Baseline kernels_Avx2)

@@ -4,11 +4,11 @@
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 
+#include <map>
 #include <random>
 #include <sstream>
 
 #include "comm/bootstrap/local_socket.h"
-#include "comm/process/short_slices.h"
 #include "comm/shm/segment.h"
 
 namespace xla_coll::comm {
@@ -17,7 +17,7 @@ namespace {
 // For the memory, the sockets that hand it over, and what the store or a wire opens meanwhile.
 constexpr size_t kSpareDescriptors = 8;
 
-// Asking first leaves enough to tell the other ranks. Besides, Gloo aborts the process if it cannot
+// Asking first leaves enough to tell the other ranks. Besides, UCX stops listening if it cannot
 // accept a connection.
 void RequireDescriptors(size_t count) {
   std::vector<Descriptor> held;
@@ -31,81 +31,60 @@ void RequireDescriptors(size_t count) {
                       ". Raise it (ulimit -n), or destroy the groups that you no longer use"));
 }
 
-// The networks that this process's groups use. A forked child starts with none.
-class Networks {
- public:
-  static Networks& Get() {
-    static Networks* networks = [] {
-      pthread_atfork(nullptr, nullptr, [] { networks = new Networks; });
-      return new Networks;
-    }();
-    return *networks;
-  }
-
-  void Add(const std::shared_ptr<Network>& network) {
-    const std::lock_guard lock(mutex_);
-    std::erase_if(all_, [](const auto& each) { return each.expired(); });
-    all_.push_back(network);
-  }
-
-  std::vector<std::shared_ptr<Network>> ThatConnect(const GroupInfo& group) {
-    const std::lock_guard lock(mutex_);
-    std::vector<std::shared_ptr<Network>> found;
-    for (const std::weak_ptr<Network>& each : all_) {
-      if (auto network = each.lock(); network && network->Connects(group)) found.push_back(network);
-    }
-    return found;
-  }
-
- private:
-  std::mutex mutex_;
-  std::vector<std::weak_ptr<Network>> all_;
-};
-
-// What a rank tells the others about itself.
-struct Address {
-  std::string socket;  // reaching it proves that a file can be passed
-  Port port = 0;
-  std::vector<uint64_t> networks;
-  std::string host_label;
-
-  std::string Text() const {
-    return Cat(socket, " ", port, " ", Join(networks, " "), " :", host_label);
-  }
-  static Address Parse(const std::string& text) {
-    Address address{.host_label = text.substr(text.find(':') + 1)};
-    std::istringstream words(text);
-    words >> address.socket >> address.port;
-    for (uint64_t id = 0; words >> id;) address.networks.push_back(id);
-    return address;
-  }
-};
-
-// Of those that all ranks have, the one with the lowest id, so that all choose the same.
-std::shared_ptr<Network> CommonNetwork(std::vector<std::shared_ptr<Network>> own,
-                                       const std::vector<Address>& addresses) {
-  std::erase_if(own, [&](const auto& network) {
-    return std::ranges::any_of(addresses, [&](const Address& address) {
-      return std::ranges::count(address.networks, network->id()) == 0;
-    });
-  });
-  return own.empty() ? nullptr : std::ranges::min(own, {}, &Network::id);
-}
-
-std::shared_ptr<Network> NewNetwork(const GroupInfo& group, const MakeWire& make_wire,
-                                    RollCall& roll_call) {
-  std::shared_ptr<Network> network;
-  roll_call.Next([&] {
-    RequireDescriptors(group.size() + 2 * kSpareDescriptors);
-    const ShortSlices for_its_threads;
-    auto wire =
-        make_wire([&](const std::string& text) { return roll_call.Next([&] { return text; }); });
-    network = std::make_shared<Network>(group.id, group.members, group.rank, std::move(wire));
-    return "";
-  });
-  Networks::Get().Add(network);
+// The network that this process's groups share, for as long as any lives. A forked child starts
+// without one. Ranks that are threads of one process have one each.
+std::shared_ptr<Network> SharedNetwork(const GroupInfo& group, const WireOptions& options) {
+  struct Networks {
+    std::mutex mutex;
+    std::map<std::pair<GlobalRank, std::string>, std::weak_ptr<Network>> all;
+  };
+  static Networks* networks = [] {
+    pthread_atfork(nullptr, nullptr, [] { networks = new Networks; });
+    return new Networks;
+  }();
+  const std::lock_guard lock(networks->mutex);
+  std::weak_ptr<Network>& known = networks->all[{group.members[group.rank], options.interfaces}];
+  std::shared_ptr<Network> network = known.lock();
+  if (network && !network->HasLostAnyPeer()) return network;
+  RequireDescriptors(group.size() + 3 * kSpareDescriptors);
+  known = network = std::make_shared<Network>(options);
   return network;
 }
+
+// Fills in the group's addresses. It connects to nobody.
+std::shared_ptr<Network> JoinNetwork(GroupInfo& group, const WireOptions& options,
+                                     RollCall& roll_call) {
+  std::shared_ptr<Network> network;
+  NetworkAddress own;
+  const auto own_address = [&] {
+    network = SharedNetwork(group, options);
+    own = network->Reserve();
+    return Cat(own.network, " ", own.port, " :", own.wire);
+  };
+  try {
+    for (const std::string& text : roll_call.Next(own_address)) {
+      NetworkAddress& address = group.addresses.emplace_back();
+      std::istringstream(text) >> address.network >> address.port;
+      address.wire = text.substr(text.find(':') + 1);
+    }
+  } catch (const std::exception&) {
+    if (network) network->Release(own.port);
+    throw;
+  }
+  return network;
+}
+
+// How the ranks of a host find each other.
+struct LocalAddress {
+  std::string socket;  // reaching it proves that a file can be passed
+  std::string host_label;
+
+  std::string Text() const { return Cat(socket, " ", host_label); }
+  static LocalAddress Parse(const std::string& text) {
+    const size_t space = text.find(' ');
+    return {text.substr(0, space), text.substr(space + 1)};
+  }
+};
 
 std::shared_ptr<SharedMemory> HandOutMemory(const GroupInfo& group, const Descriptor& listener,
                                             RollCall& roll_call) {
@@ -124,22 +103,20 @@ std::shared_ptr<SharedMemory> HandOutMemory(const GroupInfo& group, const Descri
 }  // namespace
 
 Transports Rendezvous(GroupInfo& group, Store& store, const Locality& locality,
-                      const MakeWire& make_wire, Patience patience) {
+                      const WireOptions& wire, Patience patience) {
   RollCall roll_call(group, store, std::move(patience));
-  const std::vector<std::shared_ptr<Network>> networks = Networks::Get().ThatConnect(group);
   Descriptor listener;
   const auto own_address = [&] {
     RequireDescriptors(kSpareDescriptors);
     std::random_device random;
-    Address address{Cat("xla_coll.", random(), ".", random(), ".", random()), Network::NewPort()};
-    for (const auto& network : networks) address.networks.push_back(network->id());
-    address.host_label = locality.host_label;
+    const LocalAddress address{Cat("xla_coll.", random(), ".", random(), ".", random()),
+                               locality.host_label};
     if (locality.share_memory) listener = Listen(address.socket);
     return address.Text();
   };
-  std::vector<Address> addresses;
+  std::vector<LocalAddress> addresses;
   for (const std::string& text : roll_call.Begin(own_address)) {
-    group.ports.push_back(addresses.emplace_back(Address::Parse(text)).port);
+    addresses.push_back(LocalAddress::Parse(text));
   }
 
   Descriptor to_leader;
@@ -156,10 +133,7 @@ Transports Rendezvous(GroupInfo& group, Store& store, const Locality& locality,
     group.leaders.push_back(std::stoi(text));
 
   Transports transports;
-  if (group.SpansHosts()) {
-    transports.network = CommonNetwork(networks, addresses);
-    if (!transports.network) transports.network = NewNetwork(group, make_wire, roll_call);
-  }
+  if (group.SpansHosts()) transports.network = JoinNetwork(group, wire, roll_call);
   if (!to_leader) {
     transports.memory = HandOutMemory(group, listener, roll_call);
     return transports;

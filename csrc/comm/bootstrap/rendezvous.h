@@ -18,20 +18,15 @@ struct Locality {
   std::string host_label;
 };
 
-// Connects all ranks of the group. It gets a function that exchanges a text among them, which they
-// must call equally often.
-using AllGatherText = std::function<std::vector<std::string>(const std::string&)>;
-using MakeWire = std::function<std::unique_ptr<Wire>(const AllGatherText&)>;
-
 struct Transports {
   std::shared_ptr<SharedMemory> memory;  // this host's
   std::shared_ptr<Network> network;      // if the group spans hosts
 };
 
-// Fills in the group's id, leaders and ports. It makes a wire only if the group spans hosts, and no
-// network of an existing group connects its members. Throws CommError naming the ranks that did not
-// come, or the one that failed.
+// Fills in the group's id and leaders. Only if it spans hosts does it get addresses and a network,
+// which is that of the process's other groups if they have one. Throws CommError naming the ranks
+// that did not come, or the one that failed.
 Transports Rendezvous(GroupInfo& group, Store& store, const Locality& locality,
-                      const MakeWire& make_wire, Patience patience);
+                      const WireOptions& wire, Patience patience);
 
 }  // namespace xla_coll::comm

@@ -34,7 +34,7 @@ RollCall::~RollCall() {
   heart_.join();
 }
 
-// It has a thread of its own, since making a wire blocks.
+// It has a thread of its own, since an answer may take long.
 void RollCall::Beat() {
   std::unique_lock lock(mutex_);
   try {

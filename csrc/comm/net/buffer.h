@@ -32,6 +32,7 @@ class BufferPool {
  public:
   // A buffer of at least `bytes`: the last that was returned, which may still be in the cache.
   Buffer Take(size_t bytes) {
+    if (bytes == 0) return {};
     if (!IsPooled(bytes)) return Buffer(bytes);
     const size_t capacity = std::bit_ceil(bytes);
     const std::lock_guard lock(mutex_);
@@ -41,6 +42,12 @@ class BufferPool {
     Buffer buffer = std::move(*found);
     spare_.erase(std::next(found).base());
     spare_bytes_ -= capacity;
+    return buffer;
+  }
+
+  Buffer Copy(std::span<const std::byte> bytes) {
+    Buffer buffer = Take(bytes.size());
+    std::ranges::copy(bytes, buffer.data());
     return buffer;
   }
 

@@ -3,253 +3,262 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/error.h"
+
 namespace xla_coll::comm {
 namespace {
-
-using Topic = Letter::Topic;
 
 constexpr size_t LaneIndex(ChannelId channel, Lane lane) {
   return 2 * Index(channel) + static_cast<size_t>(lane);
 }
 
-// The body of a farewell starts with this, and goes on with the cause of the failure, if any.
-template <typename Counts>
-struct Farewell {
-  Counts started;
-  std::array<uint64_t, kChannels> entered;
-};
+// A farewell starts with the collective that its sender last entered in each channel, and goes on
+// with the cause of the failure, if any.
+using EnteredNumbers = std::array<uint64_t, kChannels>;
 
 }  // namespace
-
-bool AwaitReply(const std::function<bool()>& has_come) {
-  const auto deadline = std::chrono::steady_clock::now() + tuning::kReplyTimeout;
-  while (!has_come()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  return true;
-}
 
 Session::Session(GroupInfo group, Network& network, Callbacks callbacks, size_t held_limit)
     : group_(std::move(group)),
       network_(network),
+      callbacks_(std::move(callbacks)),
       held_limit_(held_limit),
-      links_(group_.size()),
-      callbacks_(std::move(callbacks)) {
-  static_assert((uint64_t{kMaxPort} + 1) * kLanes - 1 <= INT32_MAX, "a tag would overflow");
-  for (GroupRank rank = 0; rank < group_.size(); ++rank) {
-    links_[rank].peer = network.PeerOf(group_.members[rank]);
-    if (rank != group_.rank) ranks_[links_[rank].peer] = rank;
+      members_(group_.size()) {
+  const Network::Lock lock(network_);
+  network_.Open(group_.addresses[group_.rank].port, *this);
+}
+
+Session::~Session() {
+  if (network_.wire_.IsInherited()) return;
+  Close("");
+  Detach();
+}
+
+Network::Connection& Session::ConnectionTo(GroupRank peer) {
+  Member& member = members_[peer];
+  if (Network::Connection* known = member.connection) return *known;
+  std::string obstacle;
+  Network::Connection& connection = network_.ConnectionTo(group_.addresses[peer], obstacle);
+  member.connection = &connection;
+  if (!obstacle.empty() && !is_closed_) {
+    NoteFailure(Cat("in group '", group_.name, "', ", group_.Mention({group_.rank}),
+                    " cannot reach ", group_.Mention({peer}), ": ", obstacle));
   }
+  // Not noted here, since packets that came before the loss may be waiting for their turn.
+  if (connection.is_lost()) network_.Schedule(connection);
+  return connection;
 }
 
-// A tag is made of the receiver's port, so no two groups share one.
-Operation Session::StartOnWire(GroupRank peer, size_t direction, size_t lane,
-                               std::span<std::byte> bytes) {
-  const bool sends = direction == kSends;
-  const auto tag = static_cast<int>(group_.ports[sends ? peer : group_.rank] * kLanes + lane);
-  return sends ? network_.Send(links_[peer].peer, tag, bytes)
-               : network_.Receive(links_[peer].peer, tag, bytes);
+Header Session::HeaderTo(GroupRank peer, Topic topic, size_t index, uint64_t number) const {
+  return {group_.addresses[peer].port, static_cast<uint16_t>(group_.rank), topic,
+          static_cast<uint8_t>(index), number};
 }
 
-Passage Session::Start(GroupRank peer, size_t direction, size_t lane, std::span<std::byte> bytes) {
-  Link& link = links_[peer];
-  const size_t counterpart = (direction == kSends ? kReceives : kSends) + lane;
-  const std::lock_guard lock(link.mutex);
-  if (link.farewell_sent) return {{.peer = link.peer, .complete = true}, peer, 0, UINT64_MAX};
-  return {StartOnWire(peer, direction, lane, bytes), peer, counterpart,
-          link.started[direction + lane]++};
+TransferQueue& Session::LaneTo(GroupRank peer, size_t lane) {
+  std::unique_ptr<TransferQueue>& queue = members_[peer].lanes[lane];
+  if (queue) return *queue;
+  queue =
+      std::make_unique<TransferQueue>(*this, ConnectionTo(peer), HeaderTo(peer, Topic::kPart, lane),
+                                      tuning::UnaskedBytes(group_.size()));
+  if (is_closed_ || members_[peer].is_gone) queue->StopSending();
+  if (is_detached_) queue->StopReceiving();
+  return *queue;
 }
 
-Passage Session::Send(GroupRank peer, ChannelId channel, Lane lane, std::span<std::byte> message) {
-  return Start(peer, kSends, LaneIndex(channel, lane), message);
+Transfer Session::Send(GroupRank peer, ChannelId channel, Lane lane, std::span<std::byte> message) {
+  const Network::Lock lock(network_);
+  Transfer transfer = LaneTo(peer, LaneIndex(channel, lane)).Send(message);
+  transfer.peer = peer;
+  return transfer;
 }
 
-Passage Session::Receive(GroupRank peer, ChannelId channel, Lane lane,
-                         std::span<std::byte> buffer) {
-  return Start(peer, kReceives, LaneIndex(channel, lane), buffer);
+Transfer Session::Receive(GroupRank peer, ChannelId channel, Lane lane,
+                          std::span<std::byte> buffer) {
+  const Network::Lock lock(network_);
+  Transfer transfer = LaneTo(peer, LaneIndex(channel, lane)).Receive(buffer);
+  transfer.peer = peer;
+  return transfer;
 }
 
-bool Session::Await(Passage& passage) {
-  if (!network_.Await(passage.operation)) return false;
-  // The peer starts blanks only after it has had our farewell.
-  const Link& link = links_[passage.peer];
-  return !link.farewell_sent || (link.farewell_received && !IsRefused(passage));
-}
-
-bool Session::IsRefused(const Passage& passage) const {
-  const Link& link = links_[passage.peer];
-  return link.farewell_received && passage.number >= link.started_by_peer[passage.counterpart];
-}
-
-void Session::Post(GroupRank peer, Letter letter) {
-  if (links_[peer].farewell_sent) return;
-  letter.header.port = group_.ports[peer];
-  network_.Post(links_[peer].peer, std::move(letter));
+void Session::Post(GroupRank peer, Packet packet) {
+  if (!is_closed_ && !members_[peer].is_gone) network_.Post(ConnectionTo(peer), std::move(packet));
 }
 
 uint64_t Session::SendMessage(GroupRank peer, ChannelId channel, size_t bytes,
                               const std::function<void(std::byte*, size_t)>& fill) {
-  for (size_t left = bytes; left != 0 && !HasLeft(peer);) {
-    const size_t size = std::min(left, tuning::kMaxTransferBytes);
-    Letter letter{{.topic = Topic::kMessage, .channel = channel, .bytes = size},
-                  network_.pool().Take(size)};
-    fill(letter.body.data(), size);
+  for (size_t left = bytes; left != 0 && members_[peer].presence == Presence::kPresent;) {
+    const size_t size = std::min(left, tuning::kPacketBytes);
     left -= size;
-    const std::lock_guard lock(links_[peer].mutex);
-    Post(peer, std::move(letter));
+    Packet packet{HeaderTo(peer, Topic::kMessage, Index(channel), left), network_.pool().Take(size),
+                  size};
+    fill(packet.buffer.data(), size);
+    const Network::Lock lock(network_);
+    Post(peer, std::move(packet));
   }
-  return links_[peer].channels[Index(channel)].sent += bytes;
+  return members_[peer].channels[Index(channel)].sent += bytes;
 }
 
 size_t Session::ReceiveMessage(GroupRank peer, ChannelId channel, size_t limit,
                                const std::function<void(const std::byte*, size_t)>& take) {
-  const std::lock_guard lock(links_[peer].mutex);
-  Traffic& traffic = links_[peer].channels[Index(channel)];
+  std::atomic<bool>& has_messages = members_[peer].channels[Index(channel)].has_messages;
+  if (!has_messages) return 0;
+  const Network::Lock lock(network_);
+  Inbox& inbox = *members_[peer].inboxes[Index(channel)];
+  const bool was_full = inbox.held > held_limit_;
   size_t received = 0;
-  while (received < limit && !traffic.inbox.empty()) {
-    Letter& letter = traffic.inbox.front();
-    const size_t size = std::min(limit - received, letter.header.bytes - traffic.consumed);
-    take(letter.body.data() + traffic.consumed, size);
+  while (received < limit && !inbox.packets.empty()) {
+    Packet& packet = inbox.packets.front();
+    const size_t size = std::min(limit - received, packet.bytes - inbox.consumed);
+    take(packet.buffer.data() + inbox.consumed, size);
     received += size;
-    traffic.consumed += size;
-    traffic.held -= size;
-    if (traffic.consumed < letter.header.bytes) break;
-    network_.pool().Return(std::move(letter.body));
-    traffic.inbox.pop_front();
-    traffic.consumed = 0;
+    inbox.consumed += size;
+    inbox.held -= size;
+    if (inbox.consumed < packet.bytes) break;
+    network_.pool().Return(std::move(packet.buffer));
+    inbox.packets.pop_front();
+    inbox.consumed = 0;
   }
-  ConfirmIfThereIsRoom(peer, channel);
+  has_messages = !inbox.packets.empty();
+  if (was_full) ConfirmIfThereIsRoom(peer, Index(channel));
   return received;
 }
 
-void Session::ConfirmIfThereIsRoom(GroupRank peer, ChannelId channel) {
-  Traffic& traffic = links_[peer].channels[Index(channel)];
-  if (traffic.confirmed == traffic.received || traffic.held > held_limit_) return;
-  traffic.confirmed = traffic.received;
-  Post(peer, {{.topic = Topic::kReceipt, .channel = channel, .number = traffic.confirmed}});
+void Session::ConfirmIfThereIsRoom(GroupRank peer, size_t channel) {
+  Inbox& inbox = *members_[peer].inboxes[channel];
+  if (inbox.confirmed == inbox.received || inbox.held > held_limit_) return;
+  inbox.confirmed = inbox.received;
+  Post(peer, {HeaderTo(peer, Topic::kReceipt, channel, inbox.confirmed)});
 }
 
-std::vector<GroupRank> Session::AskEveryone(ChannelId channel) {
-  std::vector<GroupRank> silent;
+void Session::Ask(ChannelId channel) {
+  const Network::Lock lock(network_);
   for (GroupRank peer = 0; peer < group_.size(); ++peer) {
     if (peer == group_.rank) continue;
-    const std::lock_guard lock(links_[peer].mutex);
-    links_[peer].channels[Index(channel)].is_asked = true;
-    Post(peer, {{.topic = Topic::kQuestion, .channel = channel}});
-    silent.push_back(peer);
+    members_[peer].channels[Index(channel)].is_asked = true;
+    Post(peer, {HeaderTo(peer, Topic::kQuestion, Index(channel))});
   }
-  AwaitReply([&] {
-    std::erase_if(silent, [&](GroupRank peer) {
-      return !links_[peer].channels[Index(channel)].is_asked || HasSaidFarewell(peer);
-    });
-    return silent.empty();
-  });
+}
+
+std::vector<GroupRank> Session::Silent(ChannelId channel) const {
+  std::vector<GroupRank> silent;
+  for (GroupRank peer = 0; peer < group_.size(); ++peer) {
+    if (members_[peer].channels[Index(channel)].is_asked && !HasSaidFarewell(peer)) {
+      silent.push_back(peer);
+    }
+  }
   return silent;
 }
 
-void Session::SayFarewell(GroupRank peer, std::string_view cause) {
-  Farewell<Counts> farewell{links_[peer].started, {}};
-  std::ranges::copy(entered_, farewell.entered.begin());
-  const size_t bytes = sizeof(farewell) + cause.size();
-  Letter letter{{.topic = Topic::kFarewell, .port = group_.ports[peer], .bytes = bytes},
-                Buffer(bytes)};
-  std::memcpy(letter.body.data(), &farewell, sizeof(farewell));
-  std::ranges::copy(std::as_bytes(std::span(cause)), letter.body.data() + sizeof(farewell));
-  // First, since the peer answers with blanks, and Await must not take one for real.
-  links_[peer].farewell_sent = true;
-  network_.Post(links_[peer].peer, std::move(letter));
+bool Session::HasLeft(GroupRank peer) {
+  if (members_[peer].connection == nullptr && peer != group_.rank) {
+    const Network::Lock lock(network_);
+    ConnectionTo(peer);
+  }
+  return members_[peer].presence != Presence::kPresent;
 }
 
 void Session::Close(std::string_view cause) {
+  const Network::Lock lock(network_);
+  if (std::exchange(is_closed_, true)) return;
+  EnteredNumbers entered{};
+  std::ranges::copy(entered_, entered.begin());
+  std::string body(reinterpret_cast<const char*>(entered.data()), sizeof(entered));
+  body += cause.substr(0, tuning::kPacketBytes - body.size());
   for (GroupRank peer = 0; peer < group_.size(); ++peer) {
-    if (peer == group_.rank) continue;
-    const std::lock_guard lock(links_[peer].mutex);
-    if (!links_[peer].farewell_sent) SayFarewell(peer, cause);
-  }
-}
-
-void Session::StartBlanks(GroupRank peer) {
-  const Link& link = links_[peer];
-  for (size_t lane = 0; lane < kLanes; ++lane) {
-    for (const auto& [mine, theirs] :
-         {std::pair(kSends, kReceives), std::pair(kReceives, kSends)}) {
-      for (uint64_t count = link.started[mine + lane]; count < link.started_by_peer[theirs + lane];
-           ++count) {
-        Buffer blank(mine == kSends ? 1 : tuning::kMaxTransferBytes);
-        *blank.data() = std::byte{0};
-        Operation operation = StartOnWire(peer, mine, lane, blank.First(blank.capacity()));
-        operation.buffer = std::move(blank);
-        network_.Abandon(std::move(operation));
-      }
+    if (peer == group_.rank || members_[peer].is_gone) continue;
+    for (const auto& lane : members_[peer].lanes) {
+      if (lane) lane->StopSending();
     }
+    Network::Connection& connection = ConnectionTo(peer);
+    ++connection.unconfirmed_farewells;
+    network_.Post(connection, {HeaderTo(peer, Topic::kFarewell, 0, network_.id_),
+                               network_.pool().Copy(std::as_bytes(std::span(body))), body.size()});
   }
-}
-
-void Session::ReadFarewell(GroupRank peer, const Letter& letter) {
-  Farewell<Counts> farewell{};
-  if (letter.header.bytes < sizeof(farewell)) return;
-  std::memcpy(&farewell, letter.body.data(), sizeof(farewell));
-  // First, so that nobody takes a peer that failed for one that merely left.
-  if (letter.header.bytes > sizeof(farewell)) {
-    const auto* text = reinterpret_cast<const char*>(letter.body.data());
-    const std::lock_guard lock(callbacks_mutex_);
-    if (!is_detached_) callbacks_.on_failure({text + sizeof(farewell), text + letter.header.bytes});
-  }
-  Link& link = links_[peer];
-  const std::lock_guard lock(link.mutex);
-  link.started_by_peer = farewell.started;
-  for (size_t channel = 0; channel < kChannels; ++channel) {
-    link.channels[channel].entered = farewell.entered[channel];
-  }
-  link.farewell_received = true;
-  if (!link.farewell_sent) SayFarewell(peer, "");
-  StartBlanks(peer);
-}
-
-void Session::Deliver(int peer, Letter letter) {
-  const auto member = ranks_.find(peer);
-  if (member == ranks_.end()) return;
-  const GroupRank rank = member->second;
-  const auto [topic, channel, port, bytes, number] = letter.header;
-  if (topic == Topic::kFarewell) {
-    ReadFarewell(rank, letter);
-  } else {
-    const std::lock_guard lock(links_[rank].mutex);
-    Traffic& traffic = links_[rank].channels[Index(channel)];
-    if (topic == Topic::kMessage && !is_detached_) {
-      traffic.inbox.push_back(std::move(letter));
-      traffic.received += bytes;
-      traffic.held += bytes;
-      ConfirmIfThereIsRoom(rank, channel);
-    } else if (topic == Topic::kReceipt) {
-      traffic.delivered = number;
-    } else if (topic == Topic::kQuestion) {
-      Post(rank,
-           {{.topic = Topic::kAnswer, .channel = channel, .number = entered_[Index(channel)]}});
-    } else if (topic == Topic::kAnswer) {
-      traffic.entered = number;
-      traffic.is_asked = false;
-    }
-  }
-  const std::lock_guard lock(callbacks_mutex_);
-  if (!is_detached_) callbacks_.on_letter();
 }
 
 void Session::Detach() {
-  {
-    const std::lock_guard lock(callbacks_mutex_);
-    is_detached_ = true;
-  }
-  for (Link& link : links_) {
-    const std::lock_guard lock(link.mutex);
-    for (Traffic& traffic : link.channels) traffic.inbox.clear();
+  const std::lock_guard no_callbacks(network_.callbacks_mutex_);
+  const Network::Lock lock(network_);
+  if (std::exchange(is_detached_, true)) return;
+  network_.Forget(group_.addresses[group_.rank].port, *this);
+  for (Member& member : members_) {
+    for (const auto& lane : member.lanes) {
+      if (lane) lane->StopReceiving();
+    }
+    for (const auto& inbox : member.inboxes) {
+      if (inbox) inbox->packets.clear();
+    }
   }
 }
 
-bool Session::IsFinished() const {
-  return is_detached_ &&
-         std::ranges::all_of(ranks_, [&](const auto& each) { return HasLeft(each.second); });
+void Session::Deliver(const Header& header, std::span<const std::byte> body) {
+  const GroupRank peer = header.source;
+  const bool is_of_lane = header.topic <= Topic::kCredit;
+  if (peer >= group_.size() || header.index >= (is_of_lane ? 2 : 1) * kChannels) return;
+  if (is_of_lane) return LaneTo(peer, header.index).Deliver(header, body);
+
+  Counts& counts = members_[peer].channels[header.index];
+  if (header.topic == Topic::kMessage) {
+    std::unique_ptr<Inbox>& inbox = members_[peer].inboxes[header.index];
+    if (!inbox) inbox = std::make_unique<Inbox>();
+    inbox->packets.push_back({header, network_.pool().Copy(body), body.size()});
+    inbox->received += body.size();
+    inbox->held += body.size();
+    counts.has_messages = true;
+    if (header.number == 0) ConfirmIfThereIsRoom(peer, header.index);
+  } else if (header.topic == Topic::kReceipt) {
+    counts.delivered = header.number;
+  } else if (header.topic == Topic::kQuestion) {
+    return Post(peer, {HeaderTo(peer, Topic::kAnswer, header.index, entered_[header.index])});
+  } else if (header.topic == Topic::kAnswer) {
+    counts.entered = header.number;
+    counts.is_asked = false;
+  } else if (header.topic == Topic::kFarewell) {
+    ReadFarewell(peer, body);
+  }
+  network_.MarkForCallbacks(*this);
+}
+
+void Session::ReadFarewell(GroupRank peer, std::span<const std::byte> body) {
+  EnteredNumbers entered{};
+  if (body.size() < sizeof(entered)) return;
+  std::memcpy(entered.data(), body.data(), sizeof(entered));
+  for (size_t channel = 0; channel < kChannels; ++channel) {
+    members_[peer].channels[channel].entered = entered[channel];
+  }
+  const std::span cause = body.subspan(sizeof(entered));
+  if (!cause.empty()) NoteFailure({reinterpret_cast<const char*>(cause.data()), cause.size()});
+  NoteDeparture(peer, Presence::kLeft);
+  network_.ConfirmFarewell(ConnectionTo(peer));
+}
+
+void Session::NoteLoss(const Network::Connection& connection) {
+  for (GroupRank peer = 0; peer < group_.size(); ++peer) {
+    if (members_[peer].connection == &connection && !members_[peer].is_gone) {
+      NoteDeparture(peer, Presence::kLost);
+    }
+  }
+}
+
+void Session::NoteDeparture(GroupRank peer, Presence presence) {
+  members_[peer].is_gone = true;
+  for (const auto& lane : members_[peer].lanes) {
+    if (lane) lane->NoteDeparture();
+  }
+  news_.departures.emplace_back(peer, presence);
+  network_.MarkForCallbacks(*this);
+}
+
+void Session::NoteFailure(std::string cause) {
+  if (news_.failure.empty()) news_.failure = std::move(cause);
+  network_.MarkForCallbacks(*this);
+}
+
+void Session::Announce(const News& news) {
+  // First, so that nobody takes a peer that failed for one that merely left.
+  if (!news.failure.empty()) callbacks_.on_failure(news.failure);
+  for (const auto& [peer, presence] : news.departures) members_[peer].presence = presence;
+  callbacks_.on_event();
 }
 
 }  // namespace xla_coll::comm

@@ -1,45 +1,113 @@
-// What we need of a library that moves bytes between hosts. It is modelled on Gloo, which can
-// neither poll nor withdraw an operation.
+// Packets between processes, in order and reliably, on UCX's active messages.
+//
+// UCX cannot take back a transfer that has begun, short of closing a connection that other groups
+// use. So it never keeps a caller's memory: a packet is sent at once or else copied, and one that
+// arrives is lent to the listener.
 #pragma once
 
-#include <cstddef>
 #include <memory>
 #include <span>
+#include <string>
+
+#include "comm/group_info.h"
+#include "comm/net/buffer.h"
+#include "comm/net/ucx.h"
 
 namespace xla_coll::comm {
 
-// A send or a receive that has been started. Destroying an incomplete one releases its memory, but
-// stalls its connection for good, unless that is broken already.
-class Transfer {
- public:
-  virtual ~Transfer() = default;
-
-  // Returns true once the transfer is complete, and must not be called after that. Returns false
-  // if it is interrupted. A broken connection makes it throw, or wait until it is interrupted.
-  virtual bool Wait() = 0;
-  // Ends the present Wait, or else the next one. Any thread may call.
-  virtual void Interrupt() = 0;
-
-  // Whether a receive has begun to arrive. For messages whose first byte is not zero, into a
-  // buffer whose first byte was.
-  virtual bool HasBegun() const = 0;
+enum class Topic : uint8_t {
+  kPart,             // bytes of a transfer; `number` is as for kCredit
+  kLastPart,         // the same, and the transfer ends
+  kCredit,           // the receiver of the packet may send the lane's bytes up to `number`
+  kMessage,          // bytes of a send, of which `number` are still to come
+  kReceipt,          // `number` bytes of sends have arrived
+  kQuestion,         // asks for kAnswer
+  kAnswer,           // `number` is the last collective that the sender entered
+  kFarewell,         // the sender's last to this port; `number` is the id of its network
+  kFarewellReceipt,  // to no port; `number` is the id of the sender's network
 };
 
-// Connections among a set of processes, which are numbered from 0. Any thread may call.
+struct Header {
+  Port port = 0;
+  uint16_t source = 0;  // a GroupRank
+  Topic topic = Topic::kPart;
+  uint8_t index = 0;  // of the lane, or else of the channel
+  uint64_t number = 0;
+};
+
+struct WireOptions {
+  UcxChoice ucx;
+  // As in GLOO_SOCKET_IFNAME. Without any, the one that the host's name resolves to.
+  std::string interfaces;
+};
+
+// For one thread at a time.
 class Wire {
  public:
-  virtual ~Wire() = default;
+  // The way to one other process.
+  class Endpoint {
+   public:
+    // Whether Send may be called. If not, the listener hears when that changes.
+    bool IsReady() const { return !is_busy_ && !is_lost_; }
+    bool is_lost() const { return is_lost_; }
 
-  // The sends and the receives of a pair and a tag match in the order in which they were started.
-  // No byte moves before both are, and a message may be shorter than its buffer. Neither waits for
-  // the peer. Both throw if the connection is broken.
-  virtual std::unique_ptr<Transfer> Send(int peer, int tag, std::span<std::byte> message) = 0;
-  virtual std::unique_ptr<Transfer> Receive(int peer, int tag, std::span<std::byte> buffer) = 0;
+   private:
+    friend class Wire;
+    Wire* wire_ = nullptr;
+    ucp_ep_h handle_ = nullptr;
+    bool is_lost_ = false;
+    // Whether UCX has yet to send this copy of a packet.
+    bool is_busy_ = false;
+    Header header_;
+    Buffer body_;
+  };
 
-  // For one thread at a time with each peer. It does not wait.
-  virtual bool IsBroken(int peer) = 0;
-  // Breaks all connections.
-  virtual void Close() = 0;
+  // Its functions may call Connect, but nothing else.
+  class Listener {
+   public:
+    virtual void OnPacket(const Header& header, std::span<const std::byte> body) = 0;
+    // The endpoint has become ready, or is lost.
+    virtual void OnChange(Endpoint& endpoint) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  // Starts to listen. Throws CommError.
+  Wire(const WireOptions& options, BufferPool& pool, Listener& listener);
+  Wire(const Wire&) = delete;
+  Wire& operator=(const Wire&) = delete;
+  ~Wire();
+
+  bool IsInherited() const { return ucx_.IsInherited(); }
+  const std::string& address() const { return address_; }
+
+  // Starts to connect an endpoint, which must outlive the wire. If there is no way to the address,
+  // the endpoint is lost, and the result says why.
+  std::string Connect(Endpoint& endpoint, const std::string& address);
+  // The body has at most tuning::kPacketBytes.
+  void Send(Endpoint& endpoint, const Header& header, std::span<const std::byte> body);
+
+  // Returns whether anything happened.
+  bool Progress();
+  // After a Progress in which nothing happened: a descriptor that becomes readable when there is
+  // more to do, or -1 if there already is.
+  int Arm();
+  // Makes that descriptor readable.
+  void Wake();
+
+ private:
+  void Check(ucs_status_t status) const;
+  void Lose(Endpoint& endpoint);
+
+  const Ucx& ucx_;
+  BufferPool& pool_;
+  Listener& listener_;
+  std::string interfaces_;
+  std::unique_ptr<ucp_context, decltype(Ucx::cleanup)> context_;
+  std::unique_ptr<ucp_worker, decltype(Ucx::worker_destroy)> worker_;
+  std::string address_;
+  int descriptor_ = -1;
 };
 
 }  // namespace xla_coll::comm

@@ -8,4 +8,7 @@ namespace xla_coll::comm {
 // `replacement`.
 void Rebind(void* library, std::string_view symbol, void* replacement);
 
+// Keeps the destructors of `library` from running when the process exits.
+void SkipDestructors(void* library);
+
 }  // namespace xla_coll::comm

@@ -38,11 +38,8 @@ std::shared_ptr<Group> Connect(const c10::intrusive_ptr<c10d::Store>& store,
   Group::MakeRoomFor(options.name, options.role);
   comm::GroupInfo info{options.name, options.members, options.rank};
   C10dStore adapter(*store);
-  const auto make_wire = [&](const comm::AllGatherText& all_gather) {
-    return MakeGlooWire(options.make_gloo, info, store, all_gather);
-  };
   auto [memory, network] =
-      comm::Rendezvous(info, adapter, options.locality, make_wire, {options.timeout, HasDied});
+      comm::Rendezvous(info, adapter, options.locality, options.wire, {options.timeout, HasDied});
   return Group::Open(
       std::make_shared<comm::Communicator>(std::move(info), std::move(memory), std::move(network),
                                            options.timeout, HasDied),

@@ -1,4 +1,4 @@
-// Makes a group out of c10d's parts: its store for the rendezvous, and Gloo for the wire.
+// Makes a group, whose ranks meet through a c10d store.
 #pragma once
 
 #include <chrono>
@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "comm/bootstrap/rendezvous.h"
-#include "torch/c10d/gloo_wire.h"
 #include "torch/group.h"
 
 namespace xla_coll::pytorch {
@@ -21,8 +20,7 @@ struct GroupOptions {
   Group::Role role = Group::Role::kSubgroup;
   std::chrono::milliseconds timeout{};
   comm::Locality locality;
-  // Called only if the group needs a new wire, with a store that has never been used.
-  MakeGloo make_gloo;
+  comm::WireOptions wire;
 };
 
 // Waits for all members.

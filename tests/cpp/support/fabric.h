@@ -1,4 +1,5 @@
-// The memory and the sockets of one group, for ranks that are threads or forks of this process.
+// The memory and the networks of one group, for ranks that are threads of this process. On one
+// host, they may also be forks.
 //
 // The ranks of a host share one mapping, as ThreadSanitizer tells memory apart by its address.
 #pragma once
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
+#include "support/networks.h"
 
 namespace xla_coll::test {
 
@@ -17,23 +19,19 @@ using Timeout = comm::Communicator::Timeout;
 class Fabric {
  public:
   // `hosts` has a character for each rank, as in "0011". Members default to 0, 1, 2 and so on.
-  // Their ports count up from `port`.
+  // Without `networks`, a group that spans hosts gets its own.
   explicit Fabric(std::string_view hosts, const std::vector<int>& members = {},
-                  comm::Port port = 1);
+                  std::shared_ptr<Networks> networks = nullptr);
 
-  // The rank's end of the sockets, which can be had once. The fabric must outlive it.
-  std::shared_ptr<comm::Network> Connect(GroupRank rank) const;
-  // Waits for all ranks. Without a network, it calls Connect.
-  std::unique_ptr<comm::Communicator> Join(GroupRank rank, Timeout timeout,
-                                           std::shared_ptr<comm::Network> network = {}) const;
+  // Waits for all ranks.
+  std::unique_ptr<comm::Communicator> Join(GroupRank rank, Timeout timeout) const;
 
-  // Breaks the rank's connections to other hosts.
-  void Cut(GroupRank rank) const;
+  void Cut(GroupRank rank) const { networks_->Cut(rank); }
 
  private:
   comm::GroupInfo group_;
   std::map<GroupRank, std::shared_ptr<comm::SharedMemory>> memories_;  // by leader
-  std::vector<std::vector<comm::Descriptor>> sockets_;                 // by owner, then by peer
+  std::shared_ptr<Networks> networks_;
 };
 
 }  // namespace xla_coll::test

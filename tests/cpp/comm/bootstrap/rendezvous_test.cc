@@ -8,7 +8,6 @@
 
 #include "support/cluster.h"
 #include "support/errors.h"
-#include "support/socket_wire.h"
 
 namespace xla_coll::test {
 namespace {
@@ -39,14 +38,10 @@ class Rendezvous : public testing::Test {
  protected:
   void Arrive(GroupRank rank, const comm::Locality& locality, Timeout timeout) {
     groups_[rank] = {"test", {GlobalRank{4}, GlobalRank{5}, GlobalRank{6}}, rank};
-    const auto make_wire = [&](const comm::AllGatherText& all_gather) {
-      EXPECT_EQ(all_gather(Cat(rank)), (std::vector<std::string>{"0", "1", "2"}));
-      if (rank == rank_without_wire_) throw CommError("there is no such interface");
-      ++wires_;
-      return std::make_unique<SocketWire>(no_sockets_);
-    };
-    transports_[rank] = comm::Rendezvous(groups_[rank], store_, locality, make_wire,
-                                         {timeout, has_died_, max_silence_});
+    comm::WireOptions wire = Loopback();
+    if (rank == rank_without_wire_) wire.interfaces = "nowhere0";
+    transports_[rank] =
+        comm::Rendezvous(groups_[rank], store_, locality, wire, {timeout, has_died_, max_silence_});
   }
 
   // The last rank comes late. Returns the leaders, on which all must agree.
@@ -66,9 +61,7 @@ class Rendezvous : public testing::Test {
 
   MemoryStore store_;
   std::array<comm::GroupInfo, 3> groups_;
-  const std::vector<comm::Descriptor> no_sockets_{3};
   std::array<comm::Transports, 3> transports_;
-  std::atomic<int> wires_ = 0;
   GroupRank rank_without_wire_ = -1;
   std::function<bool(GlobalRank)> has_died_;
   Timeout max_silence_ = kLongTimeout;
@@ -106,23 +99,29 @@ TEST_F(Rendezvous, StaleKeysDoNotStandInForMissingRanks) {
                   "ranks 5, 6 never arrived");
 }
 
-TEST_F(Rendezvous, AGroupUsesTheNetworkThatAllItsMembersHave) {
+TEST_F(Rendezvous, AGroupOnOneHostHasNoNetwork) {
+  Gather();
+  EXPECT_EQ(transports_[0].network, nullptr);
+}
+
+TEST_F(Rendezvous, GroupsShareANetworkForAsLongAsOneHasIt) {
   const std::array<comm::Locality, 3> apart = {{{true, "a"}, {true, "a"}, {true, "b"}}};
   Gather(apart);
-  const std::vector<comm::Port> ports = groups_[0].ports;
-  Gather(apart);
-  EXPECT_EQ(wires_, 3);
-  EXPECT_NE(groups_[0].ports, ports);
+  const std::vector<comm::NetworkAddress> first = groups_[0].addresses;
   transports_[1] = {};
   Gather(apart);
-  EXPECT_EQ(wires_, 6);
+  const std::vector<comm::NetworkAddress>& second = groups_[2].addresses;
+  EXPECT_EQ(second[0].network, first[0].network);
+  EXPECT_EQ(second[0].wire, first[0].wire);
+  EXPECT_NE(second[0].port, first[0].port);
+  EXPECT_NE(second[1].network, first[1].network);
 }
 
 TEST_F(Rendezvous, WhatFailsOnOneRankIsSaidOnAll) {
   rank_without_wire_ = 1;
   for (const std::string& error :
        InParallel(3, [&](int rank) { Arrive(rank, {.share_memory = false}, kLongTimeout); })) {
-    EXPECT_EQ(error, "could not create group 'test': on rank 5, there is no such interface");
+    EXPECT_CONTAINS(error, "could not create group 'test': on rank 5, GLOO_SOCKET_IFNAME names");
   }
 }
 

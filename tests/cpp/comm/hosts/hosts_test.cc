@@ -49,19 +49,16 @@ TEST_P(SpanningGroups, ASumHasTheSameBitsInEveryAlgorithm) {
   }
 }
 
-// The wire aborts the test if a transfer is dropped, and a sanitizer if one outlives its buffer.
+// A sanitizer ends the test if a transfer outlives its buffer.
 TEST_P(SpanningGroups, AFailureInTheMiddleOfACallSparesTheOtherGroupsOfTheNetwork) {
-  const Fabric fabric(GetParam());
-  std::vector<std::shared_ptr<comm::Network>> networks;
-  for (GroupRank rank = 0; rank < size_; ++rank) networks.push_back(fabric.Connect(rank));
+  const auto networks = std::make_shared<Networks>(size_);
   Random random(1);
-  comm::Port port = 1;
   for (const Kind kind : {Kind::kAllReduce, Kind::kAllToAll, Kind::kBroadcast, Kind::kAllGather}) {
-    const Fabric group(GetParam(), {}, port += size_);
+    const Fabric group(GetParam(), {}, networks);
     const Trial trial(RandomCall(kind, size_, random, 2 * tuning::kBundleBytes), random.Next());
     const Timeout delay(random.Below(10));
     const auto errors = InParallel(size_, [&](int rank) {
-      const auto communicator = group.Join(rank, kLongTimeout, networks[rank]);
+      const auto communicator = group.Join(rank, kLongTimeout);
       EXPECT_EQ(trial.Run(*communicator), "");
       RunCall(*communicator, {.size = size_}, {});
       const std::jthread saboteur([&] {
@@ -72,9 +69,7 @@ TEST_P(SpanningGroups, AFailureInTheMiddleOfACallSparesTheOtherGroupsOfTheNetwor
     });
     for (const std::string& error : errors) EXPECT_CONTAINS(error, "rank 1 gave up");
   }
-  for (const auto& network : networks) {
-    for (int peer = 0; peer < size_; ++peer) EXPECT_FALSE(network->IsLost(peer));
-  }
+  for (int rank = 0; rank < size_; ++rank) EXPECT_FALSE((*networks)[rank]->HasLostAnyPeer());
 }
 
 TEST(HugeCalls, FillTheWindowBetweenHosts) {
@@ -104,40 +99,6 @@ TEST(NetworkFaults, ALostRankIsNamedWhileAnotherIsLate) {
   cluster.fabric().Cut(1);
   EXPECT_CONTAINS(MessageOf<CommError>([&] { RunCall(cluster[0], {.size = 3}, {}); }),
                   "rank 1 died");
-}
-
-TEST(NetworkFaults, AReceiptIsHeldBackWhileTheReceiverHoldsTooMuch) {
-  constexpr size_t kLimit = 1000;
-  const Fabric fabric("01");
-  const std::array networks = {fabric.Connect(0), fabric.Connect(1)};
-  std::vector<std::shared_ptr<comm::Session>> sessions;
-  for (const GroupRank rank : {0, 1}) {
-    const comm::GroupInfo group{"test", {GlobalRank{0}, GlobalRank{1}}, rank, 1, {0, 1}, {1, 1}};
-    const comm::Session::Callbacks ignore{[](const std::string&) {}, [] {}};
-    sessions.push_back(std::make_shared<comm::Session>(group, *networks[rank], ignore, kLimit));
-    networks[rank]->Open(1, sessions.back());
-  }
-  const auto send = [&] {
-    return sessions[0]->SendMessage(1, ChannelId::kHost, kLimit, [](std::byte* to, size_t size) {
-      std::fill_n(to, size, std::byte{1});
-    });
-  };
-  const auto await_receipt = [&](uint64_t end) {
-    while (sessions[0]->Delivered(1, ChannelId::kHost) < end)
-      std::this_thread::sleep_for(Timeout(1));
-  };
-  await_receipt(send());
-  const uint64_t end = send();
-  // Letters keep their order, so the answer comes after any receipt.
-  while (!sessions[0]->AskEveryone(ChannelId::kHost).empty()) {
-  }
-  EXPECT_EQ(sessions[0]->Delivered(1, ChannelId::kHost), kLimit);
-  sessions[1]->ReceiveMessage(0, ChannelId::kHost, kLimit, [](const std::byte*, size_t) {});
-  await_receipt(end);
-  for (const auto& session : sessions) {
-    session->Close("");
-    session->Detach();
-  }
 }
 
 }  // namespace

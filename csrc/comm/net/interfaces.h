@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+namespace xla_coll::comm {
+
+// Returns the network interfaces to use, separated by commas: those that are `asked` for in that
+// form, or else the one that the host's name resolves to, or else the loopback. That is how Gloo
+// chooses. Throws CommError if one that is asked for has no address.
+std::string ChooseInterfaces(const std::string& asked);
+
+}  // namespace xla_coll::comm

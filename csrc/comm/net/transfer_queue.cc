@@ -1,0 +1,153 @@
+#include "comm/net/transfer_queue.h"
+
+#include "comm/net/session.h"
+
+namespace xla_coll::comm {
+namespace {
+
+// UCX keeps what a full socket does not take of a packet, and sends nothing else meanwhile. So the
+// rest of a long send has left the process once a short last packet has.
+constexpr size_t kTailBytes = 64;
+
+}  // namespace
+
+Transfer& Transfer::operator=(Transfer&& other) noexcept {
+  if (!IsComplete()) state_->lane.Withdraw(*state_);
+  state_ = std::move(other.state_);
+  peer = other.peer;
+  buffer = std::move(other.buffer);
+  return *this;
+}
+
+Transfer::~Transfer() {
+  if (!IsComplete()) state_->lane.Withdraw(*state_);
+}
+
+TransferQueue::TransferQueue(Session& session, Network::Connection& connection, Header header,
+                             size_t unasked_bytes)
+    : session_(session),
+      network_(session.network()),
+      connection_(connection),
+      header_(header),
+      unasked_bytes_(unasked_bytes),
+      credit_(unasked_bytes),
+      granted_(unasked_bytes) {}
+
+Transfer TransferQueue::Send(std::span<std::byte> message) {
+  Transfer transfer;
+  transfer.state_.reset(new Transfer::State{*this, message, /*is_send=*/true});
+  if (is_sending_) sends_.push_back(transfer.state_.get());
+  AskForTurn();
+  network_.Flush();
+  transfer.state_->is_awaited = true;
+  return transfer;
+}
+
+Transfer TransferQueue::Receive(std::span<std::byte> buffer) {
+  Transfer transfer;
+  transfer.state_.reset(new Transfer::State{*this, buffer});
+  if (!is_receiving_) return transfer;
+  receives_.push_back(transfer.state_.get());
+  room_ += buffer.size();
+  for (; !early_.empty() && !receives_.empty(); early_.pop_front()) {
+    Fill(early_.front().header.topic, early_.front().body());
+    network_.pool().Return(std::move(early_.front().buffer));
+  }
+  GrantIfNeeded();
+  transfer.state_->is_awaited = true;
+  return transfer;
+}
+
+void TransferQueue::Withdraw(const Transfer::State& transfer) {
+  if (network_.wire_.IsInherited()) return;
+  const Network::Lock lock(network_);
+  if (transfer.is_complete) return;
+  transfer.is_send ? StopSending() : StopReceiving();
+}
+
+void TransferQueue::StopSending() {
+  is_sending_ = false;
+  sends_.clear();
+  if (std::exchange(has_turn_, false)) std::erase(connection_.senders, this);
+}
+
+void TransferQueue::NoteDeparture() {
+  // It may have received that send, and left before this queue had its next turn.
+  if (!sends_.empty() && sends_.front()->is_handed_over) Complete(*sends_.front());
+  StopSending();
+}
+
+void TransferQueue::StopReceiving() {
+  is_receiving_ = false;
+  receives_.clear();
+  early_.clear();
+}
+
+void TransferQueue::AskForTurn() {
+  if (has_turn_ || sends_.empty() || (sent_ == credit_ && !sends_.front()->left.empty())) return;
+  has_turn_ = true;
+  connection_.senders.push_back(this);
+  network_.Schedule(connection_);
+}
+
+void TransferQueue::TakeTurn() {
+  has_turn_ = false;
+  Transfer::State& send = *sends_.front();
+  if (!send.is_handed_over) {
+    size_t bytes = std::min({send.left.size(), tuning::kPacketBytes, credit_ - sent_});
+    if (bytes == send.left.size() && bytes > tuning::kPacketBytes / 2) bytes -= kTailBytes;
+    send.is_handed_over = bytes == send.left.size();
+    header_.topic = send.is_handed_over ? Topic::kLastPart : Topic::kPart;
+    header_.number = Grant();
+    network_.wire_.Send(connection_, header_, send.left.first(bytes));
+    send.left = send.left.subspan(bytes);
+    sent_ += bytes;
+  }
+  if (send.is_handed_over && connection_.IsReady()) {
+    sends_.pop_front();
+    Complete(send);
+  }
+  AskForTurn();
+}
+
+void TransferQueue::Deliver(const Header& header, std::span<const std::byte> body) {
+  credit_ = std::max(credit_, header.number);
+  AskForTurn();
+  if (header.topic == Topic::kCredit || !is_receiving_) return;
+  if (receives_.empty()) return early_.push_back({header, network_.pool().Copy(body), body.size()});
+  Fill(header.topic, body);
+  GrantIfNeeded();
+}
+
+void TransferQueue::Fill(Topic topic, std::span<const std::byte> body) {
+  Transfer::State& receive = *receives_.front();
+  const size_t bytes = std::min(body.size(), receive.left.size());
+  std::copy_n(body.data(), bytes, receive.left.data());
+  receive.left = receive.left.subspan(bytes);
+  filled_ += body.size();
+  room_ -= bytes;
+  if (topic != Topic::kLastPart) return;
+  room_ -= receive.left.size();
+  receives_.pop_front();
+  Complete(receive);
+}
+
+void TransferQueue::Complete(Transfer::State& transfer) {
+  if (transfer.is_awaited) network_.MarkForCallbacks(session_);
+  transfer.is_complete.store(true, std::memory_order_release);
+}
+
+uint64_t TransferQueue::Grant() {
+  return granted_ = std::max(granted_, filled_ + room_ + unasked_bytes_);
+}
+
+void TransferQueue::GrantIfNeeded() {
+  // A send that is longer than its receive must be able to end too.
+  if (receives_.empty() || filled_ + std::max<size_t>(room_, 1) <= granted_) return;
+  Header credit = header_;
+  credit.topic = Topic::kCredit;
+  credit.number = Grant();
+  network_.Post(connection_, {credit});
+}
+
+}  // namespace xla_coll::comm
