@@ -47,7 +47,7 @@ class BufferPool {
 
   Buffer Copy(std::span<const std::byte> bytes) {
     Buffer buffer = Take(bytes.size());
-    std::ranges::copy(bytes, buffer.data());
+    std::copy_n(bytes.data(), bytes.size(), buffer.data());
     return buffer;
   }
 

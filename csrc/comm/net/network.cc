@@ -31,7 +31,7 @@ Network::Lock::Lock(Network& network) : network_(network) {
 
 Network::Lock::~Lock() {
   network_.Flush();
-  if (!network_.marked_.empty() && std::exchange(network_.is_armed_, false)) network_.wire_.Wake();
+  if (network_.HasWork() && std::exchange(network_.is_armed_, false)) network_.wire_.Wake();
   network_.mutex_.unlock();
 }
 
@@ -96,25 +96,31 @@ void Network::ConfirmFarewell(Connection& connection) {
 }
 
 void Network::Flush() {
-  while (!scheduled_.empty()) {
-    Connection& connection = *scheduled_.back();
-    scheduled_.pop_back();
-    Flush(connection);
-  }
+  flushed_.swap(scheduled_);
+  for (Connection* connection : flushed_) Flush(*connection);
+  flushed_.clear();
 }
 
+// It sends about a packet's worth. Sending then takes turns with receiving, so the sockets stay
+// short and their pages in the cache.
 void Network::Flush(Connection& connection) {
-  while (connection.IsReady() && !connection.packets.empty()) {
+  const auto has_work = [&] {
+    return connection.IsReady() && !(connection.packets.empty() && connection.senders.empty());
+  };
+  for (size_t bytes = 0; bytes < tuning::kPacketBytes && has_work();) {
+    if (connection.packets.empty()) {
+      TransferQueue* sender = connection.senders.front();
+      connection.senders.pop_front();
+      bytes += sender->TakeTurn();
+      continue;
+    }
     Packet& packet = connection.packets.front();
     wire_.Send(connection, packet.header, packet.body());
+    bytes += packet.bytes;
     pool_.Return(std::move(packet.buffer));
     connection.packets.pop_front();
   }
-  while (connection.IsReady() && !connection.senders.empty()) {
-    TransferQueue* sender = connection.senders.front();
-    connection.senders.pop_front();
-    sender->TakeTurn();
-  }
+  if (has_work()) Schedule(connection);
   if (!connection.is_lost()) return;
   connection.packets.clear();
   for (const auto& [port, session] : sessions_) session->NoteLoss(connection);
@@ -140,9 +146,9 @@ void Network::OnPacket(const Header& header, std::span<const std::byte> body) {
 }
 
 bool Network::Poll() {
-  const bool has_happened = wire_.Progress();
+  if (!wire_.Progress() && !HasWork()) return false;
   Flush();
-  return has_happened || !marked_.empty();
+  return true;
 }
 
 bool Network::Progress() {
@@ -169,10 +175,10 @@ void Network::RunCallbacks() {
 }
 
 int Network::PrepareToSleep() {
-  const Lock lock(*this);
-  if (Poll()) return -1;
-  is_armed_ = true;
-  return wire_.Arm();
+  const std::lock_guard lock(mutex_);
+  const int descriptor = Poll() ? -1 : wire_.Arm();
+  is_armed_ = descriptor >= 0;
+  return descriptor;
 }
 
 }  // namespace xla_coll::comm

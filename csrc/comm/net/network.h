@@ -84,6 +84,7 @@ class Network final : Wire::Listener {
   void MarkForCallbacks(Session& session);
   void Flush();
   void Flush(Connection& connection);
+  bool HasWork() const { return !scheduled_.empty() || !marked_.empty(); }
   bool Poll();
   void OnPacket(const Header& header, std::span<const std::byte> body) override;
   void OnChange(Wire::Endpoint& endpoint) override;
@@ -103,7 +104,8 @@ class Network final : Wire::Listener {
   std::map<Port, Session*> sessions_;
   std::map<uint64_t, Connection> connections_;  // by the id of the peer's network
   std::vector<Connection*> scheduled_;          // may have something to send
-  std::vector<Session*> marked_;                // have callbacks to run
+  std::vector<Connection*> flushed_;
+  std::vector<Session*> marked_;  // have callbacks to run
   bool is_armed_ = false;
   Wire wire_;  // last, since it calls the listener even as it ends
 };

@@ -38,7 +38,7 @@ Transfer TransferQueue::Send(std::span<std::byte> message) {
   transfer.state_.reset(new Transfer::State{*this, message, /*is_send=*/true});
   if (is_sending_) sends_.push_back(transfer.state_.get());
   AskForTurn();
-  network_.Flush();
+  network_.Flush(connection_);
   transfer.state_->is_awaited = true;
   return transfer;
 }
@@ -87,10 +87,10 @@ void TransferQueue::AskForTurn() {
   if (has_turn_ || sends_.empty() || (sent_ == credit_ && !sends_.front()->left.empty())) return;
   has_turn_ = true;
   connection_.senders.push_back(this);
-  network_.Schedule(connection_);
 }
 
-void TransferQueue::TakeTurn() {
+size_t TransferQueue::TakeTurn() {
+  const uint64_t before = sent_;
   has_turn_ = false;
   Transfer::State& send = *sends_.front();
   if (!send.is_handed_over) {
@@ -108,11 +108,13 @@ void TransferQueue::TakeTurn() {
     Complete(send);
   }
   AskForTurn();
+  return sent_ - before;
 }
 
 void TransferQueue::Deliver(const Header& header, std::span<const std::byte> body) {
   credit_ = std::max(credit_, header.number);
   AskForTurn();
+  if (has_turn_) network_.Schedule(connection_);
   if (header.topic == Topic::kCredit || !is_receiving_) return;
   if (receives_.empty()) return early_.push_back({header, network_.pool().Copy(body), body.size()});
   Fill(header.topic, body);

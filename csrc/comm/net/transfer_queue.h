@@ -31,8 +31,8 @@ class TransferQueue {
 
   // For a packet of this lane.
   void Deliver(const Header& header, std::span<const std::byte> body);
-  // Sends a packet on the connection, which is ready.
-  void TakeTurn();
+  // Sends a packet on the connection, which is ready. Returns its bytes.
+  size_t TakeTurn();
 
  private:
   void AskForTurn();

@@ -1,8 +1,10 @@
 #include "comm/net/ucx.h"
 
+#include <dirent.h>
 #include <dlfcn.h>
 #include <gnu/lib-names.h>
 #include <malloc.h>
+#include <net/if.h>
 #include <pthread.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -10,6 +12,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <memory>
 #include <mutex>
 #include <set>
 #include <vector>
@@ -30,10 +33,11 @@ struct Loaded {
 
   std::mutex sockets_mutex;
   std::set<int> sockets;
-  // Those of the copy's C library, since UCX reads that one's errno.
+  // Those of the copy's C library, since UCX uses that one's errno and heap.
   decltype(&::socket) socket = nullptr;
   decltype(&::accept4) accept4 = nullptr;
   decltype(&::close) close = nullptr;
+  decltype(&::calloc) calloc = nullptr;
 };
 
 // Other hosts learn of this process's death when its connections close, and a connection stays open
@@ -74,7 +78,25 @@ int TrackedClose(int descriptor) {
   return loaded.close(descriptor);
 }
 
-// Later variables replace earlier ones.
+// UCX looks for interfaces in /sys/class/net. That shows those of another network namespace unless
+// sysfs was mounted again, and some sandboxes lack it. This lists the process's own instead.
+int ScanInterfaces(const char* /*folder*/, dirent*** entries, void* /*filter*/, void* /*order*/) {
+  const std::unique_ptr<struct if_nameindex, decltype(&if_freenameindex)> all(if_nameindex(),
+                                                                              if_freenameindex);
+  const auto allocate = ThisProcess().calloc;
+  int count = 0;
+  while (all && all.get()[count].if_name != nullptr) ++count;
+  *entries = static_cast<dirent**>(allocate(count, sizeof(dirent*)));
+  for (int index = 0; index < count; ++index) {
+    auto* entry = static_cast<dirent*>(allocate(1, sizeof(dirent)));
+    if (entry == nullptr || *entries == nullptr) return -1;
+    entry->d_type = DT_LNK;
+    std::strncpy(entry->d_name, all.get()[index].if_name, IF_NAMESIZE);
+    (*entries)[index] = entry;
+  }
+  return count;
+}
+
 std::vector<std::string> Variables(const UcxChoice& choice) {
   const size_t segment = tuning::kPacketBytes + tuning::kKiB;
   std::vector<std::string> variables = {
@@ -90,7 +112,7 @@ std::vector<std::string> Variables(const UcxChoice& choice) {
       "UCX_MAX_EAGER_RAILS=1", "UCX_TCP_PUT_ENABLE=n", "UCX_TCP_BRIDGE_ENABLE=y"};
   if (!choice.reads_environment) {
     variables.insert(variables.end(),
-                     {"UCX_TLS=tcp", Cat("UCX_BCOPY_THRESH=", segment), "UCX_ZCOPY_THRESH=inf"});
+                     {"UCX_TLS=tcp", Cat("UCX_BCOPY_THRESH=", segment), "UCX_RNDV_THRESH=inf"});
     return variables;
   }
   variables.emplace_back("UCX_TLS=^sm,self");
@@ -143,6 +165,7 @@ Ucx::Ucx(const UcxChoice& choice) {
   Find(libc, "socket", loaded.socket);
   Find(libc, "accept4", loaded.accept4);
   Find(libc, "close", loaded.close);
+  Find(libc, "calloc", loaded.calloc);
   Find(libc, "uselocale", use_locale_);
   use_locale_(LC_GLOBAL_LOCALE);
 
@@ -168,6 +191,7 @@ Ucx::Ucx(const UcxChoice& choice) {
   for (const char* part : {"libucp.so.0", "libuct.so.0", "libucs.so.0", "libucm.so.0"}) {
     SkipDestructors(Open(space, part));
   }
+  Rebind(Open(space, "libuct.so.0"), "scandir", reinterpret_cast<void*>(ScanInterfaces));
   void* ucs = Open(space, "libucs.so.0");
   Rebind(ucs, "socket", reinterpret_cast<void*>(TrackedSocket));
   Rebind(ucs, "accept", reinterpret_cast<void*>(TrackedAccept));
