@@ -1,1 +1,1 @@
-"""Collectives between hosts, beside flat Gloo: `python -m benchmarks.hosts`."""
+"""Collectives between hosts, beside MPI and flat Gloo: `python -m benchmarks.hosts`."""

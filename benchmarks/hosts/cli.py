@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import cost_model
-from benchmarks.hosts import job, targets
+from benchmarks.hosts import beside_mpi, job, targets
 from benchmarks.hosts.job import Layout, Timing
 from benchmarks.markdown import table
 from xla_coll._tools.bench import arguments
@@ -23,23 +23,28 @@ _MOST_RANKS_IN_A_GRAPH = 8
 _COSTS = {
     "footprint": (job.footprint, [Layout(2, 2), Layout(2, 8), Layout(8, 8)]),
     "subgroups": (job.subgroups, [Layout(2, 2)]),
+    "latency": (job.latency, [Layout(2, 1), Layout(2, 1, 2), Layout(2, 2, 2), Layout(8, 1, 2)]),
 }
+_NAMES = ["mpi", *targets.ROWS, *_COSTS]
+_BUILD = Path(__file__).parents[2] / "build"
 
 
 def main() -> int:
     parser = _parser()
     args = parser.parse_args()
-    names = [*targets.ROWS, *_COSTS]
-    if unknown := [name for name in args.rows if name not in names]:
-        parser.error(f"unknown row {unknown[0]!r}; the rows are {', '.join(names)}")
+    if unknown := [name for name in args.rows if name not in _NAMES]:
+        parser.error(f"unknown row {unknown[0]!r}; the rows are {', '.join(_NAMES)}")
     if os.geteuid() != 0 and not args.report:
         parser.error("it makes network namespaces, so run it as root")
     # Leave by an exception, so that ranks are stopped and namespaces removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         args.out.mkdir(parents=True, exist_ok=True)
-        for name in [] if args.report else args.rows or names:
-            (_measure_cost if name in _COSTS else _measure_row)(name, args)
+        for name in [] if args.report else args.rows or _NAMES:
+            if name == "mpi":
+                beside_mpi.measure(args.openmpi, args.collective, _schedule(args), args.out)
+            else:
+                (_measure_cost if name in _COSTS else _measure_row)(name, args)
         return _publish(args.out)
     except (ReportError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -49,16 +54,18 @@ def main() -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.hosts",
-        description="Measures xla_coll between hosts beside flat Gloo, and judges it.",
+        description="Measures xla_coll between hosts beside MPI and flat Gloo, and judges it.",
     )
     add = parser.add_argument
-    add("rows", nargs="*", metavar="ROW", help=f"of: {', '.join([*targets.ROWS, *_COSTS])}")
+    add("rows", nargs="*", metavar="ROW", help=f"of: {', '.join(_NAMES)}")
     add("--layout", nargs="+", metavar="HOSTSxRANKS", help="leave out other layouts, as in 4x2")
     add("--collective", nargs="+", choices=targets.COLLECTIVES, default=targets.COLLECTIVES)
     add("--samples", type=arguments.positive, default=7, help="samples of each point")
+    add("--quick", action="store_true", help="fewer layouts and sizes, and graphs only beside MPI")
+    add("--openmpi", type=Path, default=_BUILD / "openmpi", metavar="PREFIX")
     add("--no-graph", action="store_true", help="measure on host tensors only")
     add("--report", action="store_true", help="measure nothing; judge what the directory holds")
-    default = Path(__file__).parents[2] / "build" / "benchmarks" / "hosts"
+    default = _BUILD / "benchmarks" / "hosts"
     add("--out", type=Path, default=default, help="directory for the results, which add up")
     return parser
 
@@ -67,24 +74,32 @@ def _key(layout: Layout) -> str:
     return f"{layout.hosts}x{layout.per_host}"
 
 
+def _file(name: str, layout: Layout) -> str:
+    return f"{name}-{_key(layout)}{'-delayed' * bool(layout.delay_ms)}.json"
+
+
+def _schedule(args: argparse.Namespace) -> Schedule:
+    return Schedule(samples=args.samples, sample_seconds=0.02 if args.quick else 0.04)
+
+
 def _chosen(layouts: list[Layout], args: argparse.Namespace) -> list[Layout]:
     return [layout for layout in layouts if not args.layout or _key(layout) in args.layout]
 
 
 def _measure_row(name: str, args: argparse.Namespace) -> None:
-    row = targets.ROWS[name]
+    row = (targets.QUICK_ROWS if args.quick else targets.ROWS)[name]
     for layout in _chosen(list(row.layouts), args):
-        in_graph = not args.no_graph and layout.ranks <= _MOST_RANKS_IN_A_GRAPH
+        in_graph = not (args.no_graph or args.quick) and layout.ranks <= _MOST_RANKS_IN_A_GRAPH
         if in_graph:
             importlib.import_module("torch_xla")  # once, before the ranks are forked
         cases = [Case.of_size(c, layout.ranks, size) for size in row.sizes for c in args.collective]
-        schedule = Schedule(samples=args.samples, sample_seconds=0.04)
+        task = functools.partial(job.time_cases, cases, in_graph, _schedule(args))
         timings = []
-        for timing in job.run(layout, functools.partial(job.time_cases, cases, in_graph, schedule)):
+        for timing in job.run(layout, task):
             print("; ".join(targets.summary(layout, timing)), flush=True)
             timings.append(timing)
         report = Report(describe_machine(), [m for t in timings for m in t.measurements])
-        path = args.out / f"{name}-{_key(layout)}.json"
+        path = args.out / _file(name, layout)
         report.write(path, link_bytes=[timing.link_bytes for timing in timings])
 
 
@@ -93,7 +108,7 @@ def _measure_cost(name: str, args: argparse.Namespace) -> None:
     for layout in _chosen(layouts, args):
         (figures,) = job.run(layout, task)
         print(f"{layout}: {figures}", flush=True)
-        (args.out / f"{name}-{_key(layout)}.json").write_text(json.dumps(figures))
+        (args.out / _file(name, layout)).write_text(json.dumps(figures))
 
 
 def _read_timings(path: Path) -> list[Timing]:
@@ -108,7 +123,7 @@ def _read_timings(path: Path) -> list[Timing]:
 
 def _publish(directory: Path) -> int:
     def saved(name: str, layouts: list[Layout]) -> dict[Layout, Path]:
-        paths = {layout: directory / f"{name}-{_key(layout)}.json" for layout in layouts}
+        paths = {layout: directory / _file(name, layout) for layout in layouts}
         return {layout: path for layout, path in paths.items() if path.exists()}
 
     files = {name: saved(name, list(row.layouts)) for name, row in targets.ROWS.items()}
@@ -116,7 +131,7 @@ def _publish(directory: Path) -> int:
         name: [(layout, timing) for layout, path in paths.items() for timing in _read_timings(path)]
         for name, paths in files.items()
     }
-    parts = [targets.verdicts(results), targets.link_verdict(results)]
+    parts = [beside_mpi.tables(directory), targets.verdicts(results), targets.link_verdict(results)]
     for name, (_, layouts) in _COSTS.items():
         figures = {at: json.loads(path.read_text()) for at, path in saved(name, layouts).items()}
         if figures:
@@ -139,4 +154,5 @@ def _publish(directory: Path) -> int:
         if model := cost_model.document(whole, "c10d"):
             (directory / "cost-model.md").write_text(model)
     timings = [timing for found in results.values() for _, timing in found]
-    return int(any(m.wrong for timing in timings for m in timing.measurements))
+    measurements = [m for timing in timings for m in timing.measurements]
+    return int(any(m.wrong for m in measurements + beside_mpi.read(directory)))

@@ -9,7 +9,7 @@ import os
 import resource
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from xla_coll._tools.bench.data import Buffers
 from xla_coll._tools.bench.methods import c10d
 from xla_coll._tools.bench.results.report import Measurement
 from xla_coll._tools.bench.sampling import Sample, Schedule, interleave, take_sample
-from xla_coll._tools.bench.trial import Trial
+from xla_coll._tools.bench.trial import Trial, time_calls
 
 _FORK = multiprocessing.get_context("fork")
 _STORE_PORT = 29500
@@ -185,6 +185,33 @@ def footprint(rank: Rank) -> Iterator[dict[str, float]]:
         "Descriptors": rank.largest(_count("fd") - descriptors),
         "Shared memory of a host, MiB": rank.largest(_shared_bytes()) / 2**20,
     }
+
+
+def latency(rank: Rank) -> Iterator[dict[str, float]]:
+    """How small calls that are queued share the delay, and what the first message costs."""
+    rank.start("xla_coll")
+    tensors = [torch.ones(2) for _ in range(10)]
+
+    def milliseconds(call: Callable[[], object]) -> float:
+        rank.largest(0)
+        return 1e3 * rank.largest(time_calls(call, 1))
+
+    def queue(count: int) -> None:
+        for work in [dist.all_reduce(each, async_op=True) for each in tensors[:count]]:
+            work.wait()
+
+    def message(group: dist.ProcessGroup) -> None:
+        if rank.rank == 0:
+            dist.send(tensors[0], rank.layout.per_host, group)
+        elif rank.rank == rank.layout.per_host:
+            dist.recv(tensors[0], 0, group)
+
+    def median(calls: Iterable[Callable[[], object]]) -> float:
+        return statistics.median(map(milliseconds, calls))
+
+    one, ten = (median([functools.partial(queue, count)] * 15) for count in (1, 10))
+    first = median(functools.partial(message, dist.new_group()) for _ in range(9))
+    yield {"One small call, ms": one, "Ten queued, ms": ten, "A group's first message, ms": first}
 
 
 def subgroups(rank: Rank) -> Iterator[dict[str, float]]:

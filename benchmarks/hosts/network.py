@@ -6,6 +6,7 @@ import ctypes
 import fcntl
 import multiprocessing
 import os
+import random
 import select
 import struct
 import subprocess
@@ -39,15 +40,18 @@ def link_bytes() -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def make_hosts(count: int, delay: float = 0) -> Iterator[list[str]]:
-    """The hosts' namespaces. A packet takes `delay` seconds from one to another. Needs root."""
+def make_hosts(count: int, delay: float = 0, loss: float = 0) -> Iterator[list[str]]:
+    """The hosts' namespaces. Needs root.
+
+    A packet takes `delay` seconds from one to another, and the share `loss` never arrives.
+    """
     switch, *names = (f"xla-coll-bench-{os.getpid()}-{index}" for index in range(count + 1))
     with contextlib.ExitStack() as cleanup:
         for name in (switch, *names):
             _ip(f"netns add {name}")
             cleanup.callback(_ip, f"netns delete {name}")
-        if delay:
-            cleanup.enter_context(_delay_line(names, delay))
+        if delay or loss:
+            cleanup.enter_context(_delay_line(names, delay, loss))
         else:
             _bridge(switch, names)
         for host, name in enumerate(names):
@@ -55,6 +59,10 @@ def make_hosts(count: int, delay: float = 0) -> Iterator[list[str]]:
             _ip(f"-n {name} link set {INTERFACE} up")
             _ip(f"-n {name} link set lo up")
         yield names
+
+
+def cut(namespace: str) -> None:
+    _ip(f"-n {namespace} link set {INTERFACE} down")
 
 
 def _bridge(switch: str, names: list[str]) -> None:
@@ -65,7 +73,7 @@ def _bridge(switch: str, names: list[str]) -> None:
 
 
 @contextlib.contextmanager
-def _delay_line(names: list[str], delay: float) -> Iterator[None]:
+def _delay_line(names: list[str], delay: float, loss: float) -> Iterator[None]:
     """Many kernels lack netem, so a process holds the packets back, between TUN devices."""
     fork = multiprocessing.get_context("fork")
     ready = fork.Event()
@@ -73,7 +81,7 @@ def _delay_line(names: list[str], delay: float) -> Iterator[None]:
     def run() -> None:
         devices = [_open_tun(name) for name in names]
         ready.set()
-        _forward(devices, delay)
+        _forward(devices, delay, loss)
 
     process = fork.Process(target=run, daemon=True)
     process.start()
@@ -97,18 +105,22 @@ def _open_tun(namespace: str) -> int:
     return device
 
 
-def _forward(devices: list[int], delay: float) -> None:
+def _forward(devices: list[int], delay: float, loss: float) -> None:
     os.nice(-20)  # a wire does not wait for a core
     in_flight: collections.deque[tuple[float, bytes]] = collections.deque()
+    chance = random.Random(0)
     while True:
         timeout = max(0, in_flight[0][0] - time.monotonic()) if in_flight else None
         for device in select.select(devices, [], [], timeout)[0]:
             packet = os.read(device, _DELAYED_MTU)
+            if loss and chance.random() < loss:
+                continue
             if packet[0] >> 4 == 4 and 0 < packet[_DESTINATION_HOST_BYTE] <= len(devices):
                 in_flight.append((time.monotonic() + delay, packet))
         while in_flight and in_flight[0][0] <= time.monotonic():
             packet = in_flight.popleft()[1]
-            os.write(devices[packet[_DESTINATION_HOST_BYTE] - 1], packet)
+            with contextlib.suppress(OSError):  # the link is cut
+                os.write(devices[packet[_DESTINATION_HOST_BYTE] - 1], packet)
 
 
 def _ip(arguments: str) -> None:

@@ -1,5 +1,6 @@
 """The cases between hosts, and how their results are judged."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from benchmarks.targets import KIB, MAIN_COLLECTIVES, MIB
 from xla_coll._tools.bench.case import format_size
 from xla_coll._tools.bench.results.report import Measurement
 
-COLLECTIVES = (*MAIN_COLLECTIVES, "broadcast")
+COLLECTIVES = (*MAIN_COLLECTIVES, "broadcast", "sendrecv")
 OUR_METHODS = {"c10d": "on host tensors", "graph": "in a graph"}
 _LINK_TOLERANCE = 1.1
 
@@ -19,11 +20,9 @@ Results = list[tuple[Layout, Timing]]
 
 
 class Row(NamedTuple):
-    title: str
     layouts: Sequence[Layout]
     sizes: Sequence[int]
-    worst: float  # the least speed of any case, as a multiple of Gloo's
-    mean: float = 0  # and of their geometric mean
+    mean: float = 0  # the least geometric mean of a layout, as a multiple of Gloo's speed
 
 
 _LONE = [Layout(2, 1), Layout(4, 1), Layout(8, 1)]
@@ -31,50 +30,56 @@ _SHARED = [Layout(2, 2), Layout(2, 4), Layout(4, 2), Layout(4, 4), Layout(8, 2),
 _DELAYED = [Layout(2, 1, 2), Layout(4, 1, 2), Layout(2, 2, 2), Layout(4, 2, 2)]
 
 ROWS = {
-    "lone": Row("One rank on each host, 1 MiB and up", _LONE, [MIB, 8 * MIB, 32 * MIB], 0.95),
-    "shared": Row("2 to 8 ranks on each host, 1 MiB and up", _SHARED, [MIB, 8 * MIB], 1, 1.5),
-    "small": Row("8 B to 64 KiB", _LONE + _SHARED, [8, 64 * KIB], 1),
-    "delay": Row("2 ms of delay, 64 MiB", _DELAYED, [64 * MIB], 1),
-    "ranks-64": Row("64 ranks on 8 hosts", [Layout(8, 8)], [4 * KIB, MIB, 4 * MIB], 1, 1.5),
+    "lone": Row(_LONE, [8, 64 * KIB, MIB, 8 * MIB, 32 * MIB], 2),
+    "shared": Row(_SHARED, [8, 64 * KIB, MIB, 8 * MIB], 2),
+    "delay": Row(_DELAYED, [8, MIB, 64 * MIB]),
+    "ranks-64": Row([Layout(8, 8)], [4 * KIB, MIB, 4 * MIB], 2),
+}
+QUICK_ROWS = {
+    "lone": Row(_LONE, [8, 64 * KIB, MIB, 8 * MIB], 2),
+    "shared": Row([Layout(2, 2), Layout(4, 2), Layout(4, 4)], [8, 64 * KIB, MIB, 8 * MIB], 2),
+    "delay": Row([Layout(2, 1, 2), Layout(4, 2, 2)], [8, MIB, 8 * MIB]),
+    "ranks-64": Row([Layout(8, 8)], [4 * KIB, MIB], 2),
 }
 
 
 def least_link_bytes(collective: str, size: int, layout: Layout) -> float:
     """What the busiest direction of the busiest link must carry."""
     remote = size * (layout.hosts - 1) / layout.hosts
-    special = {"all_reduce": 2 * remote, "all_to_all": layout.per_host * remote, "broadcast": size}
-    return special.get(collective, remote)
+    if collective in ("broadcast", "sendrecv"):
+        return size
+    return {"all_reduce": 2, "all_to_all": layout.per_host}.get(collective, 1) * remote
 
 
 def describe(layout: Layout, m: Measurement) -> str:
     return f"{layout}, {m.collective} {format_size(m.size)}"
 
 
-def _speedups(results: Results, method: str) -> Iterator[tuple[float, str]]:
-    for layout, timing in results:
+def _speedups(timings: list[Timing], method: str) -> Iterator[tuple[float, str]]:
+    for timing in timings:
         by_method = {m.method: m for m in timing.measurements}
         if (ours := by_method.get(method)) and not math.isnan(ours.seconds):
-            yield by_method["gloo"].seconds / ours.seconds, describe(layout, ours)
+            case = f"{ours.collective} {format_size(ours.size)}"
+            yield by_method["gloo"].seconds / ours.seconds, case
 
 
 def verdicts(results: dict[str, Results]) -> str:
+    """No case may be slower than on Gloo."""
     lines = []
     for name, found in results.items():
-        row = ROWS[name]
-        is_wrong = any(m.wrong for _, timing in found for m in timing.measurements)
-        for method, where in OUR_METHODS.items():
-            if not (ratios := list(_speedups(found, method))):
+        for layout, method in itertools.product(dict(found), OUR_METHODS):
+            timings = [timing for at, timing in found if at == layout]
+            if not (ratios := list(_speedups(timings, method))):
                 continue
             (worst, at), mean = min(ratios), statistics.geometric_mean(r for r, _ in ratios)
-            status = "met" if worst >= row.worst and mean >= row.mean else "**missed**"
-            target = f"{row.worst:g}x" + f", {row.mean:g}x in the mean" * bool(row.mean)
-            met = f"{sum(r >= row.worst for r, _ in ratios)} of {len(ratios)}"
-            verdict = "**wrong results**" if is_wrong else status
-            lines.append(
-                [f"{row.title}, {where}", target, verdict, f"{mean:.2f}x", f"{worst:.2f}x", at, met]
-            )
-    header = ["Case", "Target", "Verdict", "Geometric mean", "Worst", "At", "Cases that meet it"]
-    return table(header, lines)
+            verdict = "met" if worst >= 1 and mean >= ROWS[name].mean else "**missed**"
+            if any(m.wrong for timing in timings for m in timing.measurements):
+                verdict = "**wrong results**"
+            faster = f"{sum(r >= 1 for r, _ in ratios)} of {len(ratios)}"
+            case = f"{layout}, {OUR_METHODS[method]}"
+            lines.append([case, f"{mean:.2f}x", f"{worst:.2f}x", at, faster, verdict])
+    header = ["Hosts x ranks", "Geometric mean", "Worst", "At", "Faster than Gloo", "Verdict"]
+    return table(header, lines) if lines else ""
 
 
 def link_verdict(results: dict[str, Results]) -> str:

@@ -40,6 +40,7 @@ def _compile_loops() -> ctypes.CDLL:
 class _FromC(HostTrial):
     def __init__(self, loops: ctypes.CDLL, buffers: Buffers, in_place: bool = False) -> None:
         case, (source,), (output,) = buffers.case, buffers.inputs, buffers.outputs
+        in_place = in_place or case.collective == "broadcast"
         loop = getattr(loops, case.collective)
         loop.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_long]
         count = source.size // (case.ranks if case.kind.input_blocks else 1)
@@ -52,14 +53,20 @@ class _FromC(HostTrial):
 
 
 def _out_of_place(buffers: Buffers) -> HostTrial:
+    # Naming the type saves mpi4py from parsing the buffer's format on every call.
+    source, output = ([array, MPI.FLOAT] for (array,) in (buffers.inputs, buffers.outputs))
+    if buffers.case.collective == "broadcast":
+        return HostTrial(buffers, functools.partial(_WORLD.Bcast, output), in_place=True)
+    if buffers.case.collective == "sendrecv":
+        after, before = (RANK + 1) % _WORLD.size, (RANK - 1) % _WORLD.size
+        ring = functools.partial(_WORLD.Sendrecv, source, after, 0, output, before)
+        return HostTrial(buffers, ring)
     function = {
         "all_gather": _WORLD.Allgather,
         "reduce_scatter": _WORLD.Reduce_scatter_block,
         "all_to_all": _WORLD.Alltoall,
         "all_reduce": _WORLD.Allreduce,
     }[buffers.case.collective]
-    # Naming the type saves mpi4py from parsing the buffer's format on every call.
-    source, output = ([array, MPI.FLOAT] for (array,) in (buffers.inputs, buffers.outputs))
     return HostTrial(buffers, functools.partial(function, source, output))
 
 
