@@ -67,8 +67,8 @@ void BindGroups(py::module_& module) {
       [](const c10::intrusive_ptr<c10d::Store>& store, std::string name,
          const std::vector<int>& ranks, GroupRank rank, int world_size, Group::Role role,
          std::chrono::milliseconds timeout, bool share_memory, std::string host_label,
-         std::optional<ReplicaId> replica, decltype(GroupOptions::make_gloo) make_gloo,
-         std::function<bool(int)> has_exited) {
+         std::optional<ReplicaId> replica, std::string ucx_library, bool is_own_ucx,
+         std::string interfaces, std::function<bool(int)> has_exited) {
         const std::optional<ReplicaId> known = Device::KnownReplica();
         const GroupOptions options{std::move(name),
                                    ToGlobal(ranks),
@@ -77,12 +77,13 @@ void BindGroups(py::module_& module) {
                                    role,
                                    timeout,
                                    {share_memory, std::move(host_label), known ? known : replica},
-                                   std::move(make_gloo),
+                                   {{std::move(ucx_library), is_own_ucx}, std::move(interfaces)},
                                    std::move(has_exited)};
         return c10::make_intrusive<ProcessGroup>(store, Connect(store, options), timeout);
       },
       "store"_a, "name"_a, "ranks"_a, "rank"_a, "world_size"_a, "role"_a, "timeout"_a,
-      "share_memory"_a, "host_label"_a, "replica"_a, "make_gloo"_a, "has_exited"_a, WithoutGil());
+      "share_memory"_a, "host_label"_a, "replica"_a, "ucx_library"_a, "is_own_ucx"_a,
+      "interfaces"_a, "has_exited"_a, WithoutGil());
   module.def("has_group", [](const std::string& name) { return Group::Find(name) != nullptr; });
   module.def("group_ranks", [](const std::string& name) {
     const auto group = Group::Resolve(name, "group_ranks");

@@ -48,7 +48,9 @@ def connect(
     share_memory: bool,
     host_label: str,
     replica: int | None,
-    make_gloo: Callable[[dist.Store], object],
+    ucx_library: str,
+    is_own_ucx: bool,
+    interfaces: str,
     has_exited: Callable[[int], bool],
 ) -> ProcessGroup: ...
 def has_group(name: str, /) -> bool: ...

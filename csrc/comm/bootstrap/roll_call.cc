@@ -37,7 +37,7 @@ void RollCall::StopBeating() {
   heart_.join();
 }
 
-// It has a thread of its own, since making a wire blocks.
+// It has a thread of its own, since an answer may take long.
 void RollCall::Beat() {
   std::unique_lock lock(mutex_);
   try {
