@@ -13,6 +13,10 @@ def fast_kernels() -> bool:
     return _switch("XLA_COLL_FAST_KERNELS", default="1")
 
 
+def check_replicas() -> bool:
+    return _switch("XLA_COLL_CHECK_REPLICAS", default="1")
+
+
 def replace_gloo() -> bool:
     return _switch("XLA_COLL_REPLACE_GLOO", default="0")
 

@@ -1,5 +1,6 @@
 #include "xla/pjrt/compile.h"
 
+#include <functional>
 #include <memory>
 #include <utility>
 
@@ -12,10 +13,12 @@
 #include "xla/pjrt/execute.h"
 #include "xla/pjrt/handler.h"
 #include "xla/pjrt/stock_compiler.h"
+#include "xla/rewrite/arg_extrema.h"
 #include "xla/rewrite/rewrite.h"
 #include "xla/spmd/agreement.h"
 #include "xla/spmd/graph.h"
 #include "xla/spmd/regions.h"
+#include "xla/spmd/workarounds.h"
 
 namespace xla_coll::pjrt {
 namespace {
@@ -50,48 +53,42 @@ PJRT_LoadedExecutable* CompileRewritten(PJRT_Client* client, std::string module,
   return CompileWithXla(client, module, is_optimized ? WithBackendOnly(options) : options);
 }
 
-std::string Connect(const std::vector<GlobalRank>& ranks) {
-  return comm::Registry::Get().Connect(ranks);
-}
-
 // XLA partitions the module for all devices. This process then compiles the result once more, with
 // calls of our handler for the collectives of its own device.
-PJRT_LoadedExecutable* CompilePartition(PJRT_Client* client, std::string_view serialized,
-                                        const hlo::Module& module, const Message& xla_options,
-                                        const Options& options) {
-  Partition partition{spmd::Fingerprint(module), spmd::Describe(module)};
+PJRT_LoadedExecutable* CompilePartition(PJRT_Client* client, const hlo::Module& module,
+                                        const Message& xla_options, const Options& options) {
+  Partition partition{{spmd::Fingerprint(module), spmd::Describe(module), options.rank}};
+  BareGroups groups;
   std::vector<GlobalRank> everyone;
   everyone.reserve(options.world_size);
   for (int rank = 0; rank < options.world_size; ++rank) everyone.push_back(GlobalRank{rank});
   // A process that reads alone must not wait for the others to join a new group. Only a read is
   // known to be compiled after all earlier graphs were started, and so can be compared this early.
   if (spmd::IsRead(module)) {
-    partition.world = Connect(everyone);
+    partition.world = groups.Connect(everyone);
     AgreeToCompile(partition);
   }
   const auto connect = [&](const std::vector<GlobalRank>& ranks) {
     try {
-      return Connect(ranks);
+      return groups.Connect(ranks);
     } catch (const std::exception& error) {
-      throw CommError(Cat(kFailurePrefix,
-                          spmd::ExplainAbsence(options.rank, partition.description, error.what())));
+      throw CommError(Cat(kFailurePrefix, spmd::ExplainAbsence(partition.signature, error.what())));
     }
   };
   const rewrite::Process process{options.rank, options.world_size, MembersOf, connect, true};
+  Message output_sharding;
   rewrite::Rewritten rewritten =
-      rewrite::RewriteOptimized(serialized, process, [&](const std::string& whole) {
+      rewrite::RewriteOptimized(module.Serialize(), process, [&](const std::string& whole) {
         std::string partitioned = Optimize(client, whole, xla_options);
-        partition.sharded_results = spmd::ShardedResults(Message::Parse(partitioned));
+        output_sharding = Message::Parse(partitioned).Child(hlo::hlo_module::kSpmdOutputSharding);
         return partitioned;
       });
-  if (rewritten.communicates) {
-    partition.world = Connect(everyone);
-    rewritten.bare_groups.insert(partition.world);
-  }
+  if (rewritten.communicates) partition.world = groups.Connect(everyone);
+  spmd::CompleteSignature(partition.signature, module, output_sharding, rewritten.communicates,
+                          options.world_size);
   PJRT_LoadedExecutable* executable =
       CompileRewritten(client, std::move(rewritten.module), true, xla_options);
-  NoteGraph(executable,
-            {rewritten.communicates, std::move(rewritten.bare_groups), std::move(partition)});
+  NoteGraph(executable, {rewritten.communicates, std::move(groups), std::move(partition)});
   return executable;
 }
 
@@ -109,18 +106,24 @@ void Compile(PJRT_Client_Compile_Args& args, const Options& options) {
   // With XNNPACK, this build of XLA goes on multiplying by a large weight's old values after the
   // weight has been updated.
   xla_options = WithFlag(xla_options, "xla_cpu_use_xnnpack", hlo::option_override::kBoolField, 0);
+  // XLA's default lets a maximum or a minimum drop a NaN, so a run that has diverged looks healthy.
+  xla_options =
+      WithFlag(xla_options, "xla_cpu_enable_fast_min_max", hlo::option_override::kBoolField, 0);
 
-  const std::string_view module(args.program->code, args.program->code_size);
+  const std::string module =
+      rewrite::PreferNanInArgExtrema({args.program->code, args.program->code_size});
   if (build.Int(hlo::executable_build_options::kUseSpmdPartitioning) != 0) {
-    const hlo::Module parsed = hlo::Module::Parse(module);
-    spmd::CheckRegions(parsed);
+    hlo::Module parsed = hlo::Module::Parse(module);
+    spmd::ApplyWorkarounds(parsed, spmd::FindRegions(parsed), options.devices());
     // Between the devices of one process, XLA's own collectives work.
     args.executable = options.world_size == 1
-                          ? CompileWithXla(args.client, std::string(module), xla_options)
-                          : CompilePartition(args.client, module, parsed, xla_options, options);
+                          ? CompileWithXla(args.client, parsed.Serialize(), xla_options)
+                          : CompilePartition(args.client, parsed, xla_options, options);
     return;
   }
-  const rewrite::Process process{options.rank, options.world_size, MembersOf, Connect};
+  BareGroups groups;
+  const rewrite::Process process{options.rank, options.world_size, MembersOf,
+                                 std::bind_front(&BareGroups::Connect, &groups)};
   rewrite::Rewritten rewritten;
   const bool rehearses = options.is_portable && rewrite::HasCollectives(module);
   if (rehearses) {
@@ -132,7 +135,7 @@ void Compile(PJRT_Client_Compile_Args& args, const Options& options) {
   }
   args.executable =
       CompileRewritten(args.client, std::move(rewritten.module), rehearses, xla_options);
-  if (rewritten.communicates) NoteGraph(args.executable, {true, std::move(rewritten.bare_groups)});
+  if (rewritten.communicates) NoteGraph(args.executable, {true, std::move(groups)});
 }
 
 }  // namespace xla_coll::pjrt

@@ -60,13 +60,7 @@ class Turn {
   }
 
   void Fail(const std::string& message) const {
-    for (const std::string& name : graph_->bare_groups) {
-      const auto communicator = comm::Registry::Get().Find(name);
-      if (!communicator) continue;
-      const comm::GroupInfo& group = communicator->group();
-      communicator->Abort(Cat(group.Mention({group.rank}),
-                              " could not run a graph: ", FindFailure(message).value_or(message)));
-    }
+    graph_->bare_groups.Fail(FindFailure(message).value_or(message));
   }
 
   static void EndWith(PJRT_Event* event, std::unique_ptr<Turn> turn) {
@@ -121,26 +115,61 @@ void FailResults(const PJRT_LoadedExecutable_Execute_Args& args, PJRT_Client* cl
   XLA_COLL_CALL_CPU(PJRT_AsyncHostToDeviceTransferManager_Destroy, .transfer_manager = manager);
 }
 
-// Returns the error, in the form that the handler gives one, unless all processes agree.
-std::optional<std::string> Disagreement(const Partition& partition, uint64_t operands) {
+// A buffer that holds an error has no bytes, and the graph will fail for it.
+uint64_t HashBuffer(spmd::Lineage::Buffer opaque) {
+  auto* buffer = static_cast<PJRT_Buffer*>(opaque);
+  const auto drop = [](PJRT_Event* event) {
+    XLA_COLL_CALL_CPU(PJRT_Event_Destroy, .event = event);
+  };
   try {
-    const auto world = comm::Registry::Get().Find(partition.world);
-    if (!world) throw CommError(Cat("group '", partition.world, "' was destroyed"));
-    spmd::Agree(*world, {partition.fingerprint, operands, partition.description});
-    return std::nullopt;
-  } catch (const CommError& error) {
-    comm::NoteFailure(error.what());
-    return Cat(kFailurePrefix, error.what(), "\n");
+    const std::unique_ptr<PJRT_Event, decltype(drop)> ready(
+        XLA_COLL_CALL_CPU(PJRT_Buffer_ReadyEvent, .buffer = buffer).event);
+    XLA_COLL_CALL_CPU(PJRT_Event_Await, .event = ready.get());
+    const void* data =
+        XLA_COLL_CALL_CPU(PJRT_Buffer_OpaqueDeviceMemoryDataPointer, .buffer = buffer)
+            .device_memory_ptr;
+    const size_t size = XLA_COLL_CALL_CPU(PJRT_Buffer_OnDeviceSizeInBytes, .buffer = buffer)
+                            .on_device_size_in_bytes;
+    return spmd::HashBytes({static_cast<const std::byte*>(data), size});
+  } catch (const std::runtime_error&) {
+    return 0;
   }
 }
 
-void NumberResults(const Partition& partition, uint64_t operands, PJRT_Buffer* const* results) {
-  if (partition.sharded_results.empty()) return;
-  spmd::Lineage& lineage = spmd::Lineage::Get();
-  const uint64_t first = lineage.Ran(partition.fingerprint, operands);
-  for (size_t i = 0; i < partition.sharded_results.size(); ++i) {
-    if (partition.sharded_results[i]) lineage.Set(results[i], first + i);
+std::vector<spmd::Lineage::Buffer> Opaque(PJRT_Buffer* const* buffers, size_t count) {
+  return {buffers, buffers + count};
+}
+
+std::shared_ptr<comm::Communicator> WorldOf(const Partition& partition) {
+  auto world = comm::Registry::Get().Find(partition.world);
+  if (!world) throw CommError(Cat("group '", partition.world, "' was destroyed"));
+  return world;
+}
+
+// The error in the form that the handler gives one.
+std::string Report(const std::exception& error) {
+  comm::NoteFailure(error.what());
+  return Cat(kFailurePrefix, error.what(), "\n");
+}
+
+// Connects the graph's groups, and has the processes of an SPMD graph agree on it. Returns what is
+// known of the operands of such a graph.
+std::vector<spmd::Provenance> Prepare(const Graph& graph,
+                                      const PJRT_LoadedExecutable_Execute_Args& args) {
+  if (!graph.partition) {
+    graph.bare_groups.RestoreAll();
+    return {};
   }
+  const Partition& partition = *graph.partition;
+  spmd::Lineage& lineage = spmd::Lineage::Get();
+  const auto operands = Opaque(args.argument_lists[0], args.num_args);
+  if (!graph.communicates) return lineage.Inspect(partition.signature, operands, HashBuffer);
+  // The other groups come last, so that a process which runs the graph alone waits for none.
+  graph.bare_groups.Restore(partition.world);
+  auto known =
+      spmd::AgreeOnRun(*WorldOf(partition), partition.signature, lineage, operands, HashBuffer);
+  graph.bare_groups.RestoreAll();
+  return known;
 }
 
 }  // namespace
@@ -162,7 +191,11 @@ PJRT_Error* DestroyExecutable(PJRT_LoadedExecutable_Destroy_Args* args) {
 
 void AgreeToCompile(const Partition& partition) {
   const Turn turn(nullptr);
-  if (const auto error = Disagreement(partition, 0)) throw CommError(*error);
+  try {
+    spmd::AgreeOnGraph(*WorldOf(partition), partition.signature);
+  } catch (const CommError& error) {
+    throw CommError(Report(error));
+  }
 }
 
 PJRT_Error* Execute(PJRT_LoadedExecutable_Execute_Args args, PJRT_Client* client,
@@ -180,18 +213,20 @@ PJRT_Error* Execute(PJRT_LoadedExecutable_Execute_Args args, PJRT_Client* client
   if (turn && args.device_complete_events == nullptr) {
     return NewError("a graph with collectives must be run with a completion event");
   }
-  const Partition* partition = graph && graph->partition ? &*graph->partition : nullptr;
-  uint64_t operands = 0;
-  if (partition != nullptr) {
-    operands = spmd::Lineage::Get().Of(std::span(args.argument_lists[0], args.num_args));
-    if (const auto message = turn ? Disagreement(*partition, operands) : std::nullopt) {
-      FailResults(args, client, device, *message);
-      return nullptr;
-    }
+  std::vector<spmd::Provenance> operands;
+  try {
+    if (graph) operands = Prepare(*graph, args);
+  } catch (const std::exception& error) {
+    FailResults(args, client, device, Report(error));
+    return nullptr;
   }
   PJRT_Error* error = Cpu().PJRT_LoadedExecutable_Execute(&args);
   if (error == nullptr) {
-    if (partition != nullptr) NumberResults(*partition, operands, args.output_lists[0]);
+    if (graph && graph->partition) {
+      const spmd::Signature& signature = graph->partition->signature;
+      spmd::Lineage::Get().Ran(signature, operands,
+                               Opaque(args.output_lists[0], signature.results.size()));
+    }
     if (turn) Turn::EndWith(args.device_complete_events[0], std::move(turn));
     return nullptr;
   }

@@ -2,27 +2,23 @@
 #pragma once
 
 #include <optional>
-#include <set>
 #include <string>
-#include <vector>
 
 #include "pjrt_c_api.h"
+#include "xla/pjrt/bare_groups.h"
+#include "xla/spmd/signature.h"
 
 namespace xla_coll::pjrt {
 
 // This process's part of an SPMD graph.
 struct Partition {
-  uint64_t fingerprint = 0;
-  std::string description;
-  std::vector<bool> sharded_results;  // as spmd::ShardedResults gives them
-  std::string world;                  // the group of all processes, if the graph communicates
+  spmd::Signature signature;
+  std::string world;  // the bare group of all processes, if the graph communicates
 };
 
 struct Graph {
   bool communicates = false;
-  // As in rewrite::Rewritten. They fail whenever an execution does, since nothing else would tell
-  // them that they missed calls.
-  std::set<std::string> bare_groups;
+  BareGroups bare_groups;
   std::optional<Partition> partition;
 };
 

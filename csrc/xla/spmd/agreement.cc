@@ -9,69 +9,183 @@
 namespace xla_coll::spmd {
 namespace {
 
-constexpr std::string_view kDifferent = "the processes ran different graphs: ";
-constexpr std::string_view kRule =
+constexpr std::string_view kDifferentGraphs = "the processes ran different graphs: ";
+constexpr std::string_view kGraphRule =
     "In SPMD mode all must run the same graphs on the same tensors, and reading or printing a "
     "sharded tensor runs one";
+constexpr std::string_view kConstantsHint =
+    ". A scalar that is 0 or 1 is a part of the graph, so all must use the same scalars too";
+constexpr std::string_view kDifferentValues = "the processes hold different values of ";
+constexpr std::string_view kValueRule =
+    "In SPMD mode all must make the same tensors and scalars, and use the same ones together: give "
+    "torch.manual_seed and torch_xla.manual_seed the same seed in all, or load the same "
+    "checkpoint. XLA_COLL_CHECK_REPLICAS=0 turns this check off";
 
-// A Proposal as it travels.
-struct Record {
-  uint64_t graph = 0;
-  uint64_t operands = 0;
+// What a process is about to run.
+struct Proposal {
+  uint64_t graph = 0;     // its Fingerprint
+  uint64_t operands = 0;  // a hash of their histories
   std::array<char, 80> description{};
 
-  bool operator==(const Record&) const = default;
+  bool operator==(const Proposal&) const = default;
 };
 
-std::string Explain(const comm::GroupInfo& group, const std::vector<Record>& records) {
+struct Ballot {
+  Proposal proposal;
+  Balance replicas;
+  uint64_t checks_replicas = 0;
+};
+
+// What a process holds of an operand, for finding the one that differs.
+struct Holding {
+  uint64_t values = 0;
+  int64_t twin = 0;
+};
+
+// Every rank's `mine`, one after the other.
+template <typename Item>
+std::vector<Item> AllGather(comm::Communicator& world, const Signature& graph,
+                            std::vector<Item> mine) {
+  const comm::GroupInfo& group = world.group();
+  std::vector<Item> all(group.size() * mine.size());
+  const auto bytes = static_cast<int64_t>(mine.size() * sizeof(Item));
+  const auto plan = std::make_shared<const comm::Plan>(comm::MakePlan(
+      {.kind = Kind::kAllGather, .size = group.size(), .inputs = {{DType::kU8, {bytes}}}},
+      group.rank));
+  try {
+    world.Run(comm::ChannelId::kGraph, plan,
+              std::array{reinterpret_cast<std::byte*>(mine.data()),
+                         reinterpret_cast<std::byte*>(all.data())});
+  } catch (const CommError& error) {
+    // A peer may have found the difference, and failed the group, before this rank looked.
+    const std::string_view cause = error.what();
+    if (cause.starts_with(kDifferentGraphs) || cause.starts_with(kDifferentValues)) throw;
+    comm::NoteFailureRead(cause);  // the longer message takes its place
+    throw CommError(ExplainAbsence(graph, cause));
+  }
+  return all;
+}
+
+void Fail(comm::Communicator& world, const std::string& cause) {
+  world.Abort(cause);
+  world.ThrowIfFailed();
+}
+
+std::string Explain(const comm::GroupInfo& group, const std::vector<Proposal>& proposals) {
   std::vector<std::string> sides;
-  for (auto record = records.begin(); record != records.end(); ++record) {
-    if (std::find(records.begin(), record, *record) != record) continue;
+  for (auto each = proposals.begin(); each != proposals.end(); ++each) {
+    if (std::find(proposals.begin(), each, *each) != each) continue;
     std::vector<GroupRank> ranks;
     for (GroupRank rank = 0; rank < group.size(); ++rank) {
-      if (records[rank] == *record) ranks.push_back(rank);
+      if (proposals[rank] == *each) ranks.push_back(rank);
     }
-    std::string what = record->description.data();
-    if (std::ranges::count(records.begin(), record, record->graph, &Record::graph) != 0) {
+    std::string what = each->description.data();
+    if (std::ranges::count(proposals.begin(), each, each->graph, &Proposal::graph) != 0) {
       what += ", but of other tensors";
-    } else if (std::ranges::count(records.begin(), record, record->description,
-                                  &Record::description) != 0) {
+    } else if (std::ranges::count(proposals.begin(), each, each->description,
+                                  &Proposal::description) != 0) {
       what += ", but another";
     }
     sides.push_back(Cat(group.Mention(ranks), " ran ", what));
   }
-  return Cat(kDifferent, Join(sides, "; "), ". ", kRule);
+  return Cat(kDifferentGraphs, Join(sides, "; "), ". ", kGraphRule, kConstantsHint);
+}
+
+// Returns whether the numbers of all replicas match.
+bool Vote(comm::Communicator& world, const Signature& graph, std::span<const Provenance> operands,
+          bool checks_replicas) {
+  Ballot mine{.checks_replicas = checks_replicas ? 1U : 0U};
+  Hash histories;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Operand& operand = graph.operands[i];
+    if (operand.is_sharded) histories.Add(operands[i].history);
+    for (const auto& [shape, balance] : operands[i].inherited) mine.replicas += balance;
+    if (!operand.twin) continue;
+    mine.replicas +=
+        Balance(Hash().Add(i), operands[i].values.value_or(0), graph.rank, *operand.twin);
+  }
+  mine.proposal = {graph.fingerprint, histories.value()};
+  graph.description.copy(mine.proposal.description.data(), mine.proposal.description.size() - 1);
+
+  world.ThrowIfFailed();
+  std::vector<Proposal> proposals;
+  Balance total;
+  for (const Ballot& ballot : AllGather(world, graph, std::vector{mine})) {
+    proposals.push_back(ballot.proposal);
+    total += ballot.replicas;
+    checks_replicas &= ballot.checks_replicas != 0;
+  }
+  if (std::ranges::count(proposals, mine.proposal) != world.group().size()) {
+    Fail(world, Explain(world.group(), proposals));
+  }
+  return !checks_replicas || total == Balance();
+}
+
+void CompareOperands(comm::Communicator& world, const Signature& graph,
+                     std::span<const Provenance> operands) {
+  std::vector<Holding> mine;
+  mine.reserve(operands.size());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    mine.push_back({operands[i].values.value_or(0),
+                    static_cast<int64_t>(graph.operands[i].twin.value_or(graph.rank))});
+  }
+  const std::vector<Holding> all = AllGather(world, graph, mine);
+  for (size_t i = 0; i < mine.size(); ++i) {
+    for (GroupRank rank = 0; rank < world.group().size(); ++rank) {
+      const auto [values, twin] = all[rank * mine.size() + i];
+      if (all.at(twin * mine.size() + i).values == values) continue;
+      const Operand& operand = graph.operands[i];
+      Fail(world,
+           Cat(kDifferentValues, operand.is_sharded ? "a partly replicated " : "a replicated ",
+               operand.shape, ", an operand of ", graph.description, ": rank ", rank,
+               " differs from rank ", twin, ". ", kValueRule));
+    }
+  }
+}
+
+void CompareInherited(comm::Communicator& world, const Signature& graph,
+                      std::span<const Provenance> operands) {
+  Balances by_shape;
+  for (const Provenance& operand : operands) {
+    for (const auto& [shape, balance] : operand.inherited) by_shape[shape] += balance;
+  }
+  if (by_shape.empty()) return;
+  std::vector<Balance> mine;
+  mine.reserve(by_shape.size());
+  for (const auto& [shape, balance] : by_shape) mine.push_back(balance);
+  const std::vector<Balance> all = AllGather(world, graph, mine);
+  size_t first = 0;
+  for (const auto& [shape, balance] : by_shape) {
+    Balance total;
+    for (size_t i = first++; i < all.size(); i += mine.size()) total += all[i];
+    if (total == Balance()) continue;
+    Fail(world, Cat(kDifferentValues, "a replicated ", shape, ", which went into the shards that ",
+                    graph.description, " would mix. ", kValueRule));
+  }
 }
 
 }  // namespace
 
-std::string ExplainAbsence(GlobalRank rank, std::string_view description, std::string_view cause) {
-  return Cat("rank ", rank, " ran ", description, ", and not every process did. ", kRule,
-             ". The cause: ", cause);
+void AgreeOnGraph(comm::Communicator& world, const Signature& graph) {
+  Vote(world, graph, {}, false);
 }
 
-void Agree(comm::Communicator& world, const Proposal& mine) {
-  const comm::GroupInfo& group = world.group();
-  Record record{mine.graph, mine.operands};
-  mine.description.copy(record.description.data(), record.description.size() - 1);
-  std::vector<Record> records(group.size());
-  const auto plan = std::make_shared<const comm::Plan>(comm::MakePlan(
-      {.kind = Kind::kAllGather, .size = group.size(), .inputs = {{DType::kU8, {sizeof(Record)}}}},
-      group.rank));
-  world.ThrowIfFailed();
-  try {
-    world.Run(comm::ChannelId::kGraph, plan,
-              std::array{reinterpret_cast<std::byte*>(&record),
-                         reinterpret_cast<std::byte*>(records.data())});
-  } catch (const CommError& error) {
-    // A peer may have found the difference, and failed the group, before this rank looked.
-    if (std::string_view(error.what()).starts_with(kDifferent)) throw;
-    comm::NoteFailureRead(error.what());  // the longer message takes its place
-    throw CommError(ExplainAbsence(group.members[group.rank], mine.description, error.what()));
-  }
-  if (std::ranges::count(records, record) == group.size()) return;
-  world.Abort(Explain(group, records));
-  world.ThrowIfFailed();
+std::vector<Provenance> AgreeOnRun(comm::Communicator& world, const Signature& graph,
+                                   Lineage& lineage, std::span<const Lineage::Buffer> operands,
+                                   const Lineage::Hasher& hash) {
+  std::vector<Provenance> known = lineage.Inspect(graph, operands, hash);
+  if (Vote(world, graph, known, lineage.checks_replicas())) return known;
+  // Equal values have different numbers if they were computed in different ways.
+  lineage.Rehash(graph, operands, hash);
+  known = lineage.Inspect(graph, operands, hash);
+  CompareOperands(world, graph, known);
+  CompareInherited(world, graph, known);
+  return known;
+}
+
+std::string ExplainAbsence(const Signature& graph, std::string_view cause) {
+  return Cat("rank ", graph.rank, " ran ", graph.description, ", and not every process did. ",
+             kGraphRule, ". The cause: ", cause);
 }
 
 }  // namespace xla_coll::spmd

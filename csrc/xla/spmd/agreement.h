@@ -1,25 +1,31 @@
 // Before a partitioned graph communicates, all processes compare what they are about to run. Its
-// collectives could match by chance, or wait in different groups, if they did not.
+// collectives could match by chance, or wait in different groups, if they did not. And they would
+// mix the shards of different tensors, or replicas that differ.
+//
+// These functions are collective over `world`. They fail it, and throw CommError, if its ranks
+// disagree.
 #pragma once
 
-#include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "comm/communicator.h"
+#include "xla/spmd/lineage.h"
 
 namespace xla_coll::spmd {
 
-struct Proposal {
-  uint64_t graph = 0;     // its Fingerprint
-  uint64_t operands = 0;  // their Lineage
-  std::string description;
-};
+// On the graph alone.
+void AgreeOnGraph(comm::Communicator& world, const Signature& graph);
 
-// Returns if all ranks of `world` propose the same. Otherwise fails it and throws CommError.
-void Agree(comm::Communicator& world, const Proposal& mine);
+// On the graph, on the histories of its sharded operands, and on the values of their replicas. That
+// takes one exchange, unless replicas were made in different ways. Returns what Inspect gave.
+std::vector<Provenance> AgreeOnRun(comm::Communicator& world, const Signature& graph,
+                                   Lineage& lineage, std::span<const Lineage::Buffer> operands,
+                                   const Lineage::Hasher& hash);
 
 // The error of a process that waited in vain for others to join it in a graph.
-std::string ExplainAbsence(GlobalRank rank, std::string_view description, std::string_view cause);
+std::string ExplainAbsence(const Signature& graph, std::string_view cause);
 
 }  // namespace xla_coll::spmd

@@ -1,6 +1,5 @@
 #include "xla/spmd/graph.h"
 
-#include <algorithm>
 #include <unordered_map>
 
 #include "core/error.h"
@@ -47,19 +46,6 @@ std::string Describe(const hlo::Module& module) {
   const size_t results = result.Children(hlo::shape::kTupleShapes).size();
   return Cat("a graph of ", entry.instructions().size(), " instructions with ", results,
              results == 1 ? " result" : " results");
-}
-
-std::vector<bool> ShardedResults(const Message& partitioned) {
-  const Message whole = partitioned.Child(hlo::hlo_module::kSpmdOutputSharding);
-  std::vector<Message> shardings = whole.Children(hlo::op_sharding::kTupleShardings);
-  if (shardings.empty()) shardings = {whole};
-  std::vector<bool> sharded;
-  sharded.reserve(shardings.size());
-  for (const Message& each : shardings) {
-    sharded.push_back(each.Int(hlo::op_sharding::kType) != hlo::kReplicatedSharding);
-  }
-  if (std::ranges::count(sharded, true) == 0) sharded.clear();
-  return sharded;
 }
 
 }  // namespace xla_coll::spmd

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "xla/hlo/module.h"
 
@@ -17,9 +16,5 @@ bool IsRead(const hlo::Module& module);
 
 // For errors, as in "a read of a sharded float32[4,8]".
 std::string Describe(const hlo::Module& module);
-
-// Whether each result of an HloModuleProto that XLA has partitioned differs between devices. Empty
-// if none does.
-std::vector<bool> ShardedResults(const hlo::Message& partitioned);
 
 }  // namespace xla_coll::spmd

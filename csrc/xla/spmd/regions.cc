@@ -1,8 +1,6 @@
 #include "xla/spmd/regions.h"
 
 #include <algorithm>
-#include <unordered_map>
-#include <unordered_set>
 
 #include "core/error.h"
 #include "xla/hlo/schema.h"
@@ -11,15 +9,16 @@
 
 namespace xla_coll::spmd {
 
-std::vector<bool> CheckRegions(const hlo::Module& module) {
-  namespace field = hlo::hlo_instruction;
-  std::vector<bool> results;
+namespace field = hlo::hlo_instruction;
+
+Regions FindRegions(const hlo::Module& module) {
+  Regions regions;
   // For each computation, whether each of its arguments is in a region.
   std::unordered_map<int64_t, std::vector<bool>> arguments;
   for (size_t index = module.computations.size(); index-- != 0;) {
     const hlo::Computation& computation = module.computations[index];
     const std::vector<bool> passed = arguments[computation.id()];
-    std::unordered_set<int64_t> in_region;
+    std::unordered_set<int64_t>& in_region = regions[computation.id()];
     for (const hlo::Message& instruction : computation.instructions()) {
       const std::string_view opcode = instruction.Bytes(field::kOpcode);
       const std::string_view target = instruction.Bytes(field::kCustomCallTarget);
@@ -53,10 +52,16 @@ std::vector<bool> CheckRegions(const hlo::Module& module) {
         }
       }
     }
-    if (computation.id() != module.entry_id()) continue;
-    for (const int64_t id : computation.root().Ints(field::kOperandIds)) {
-      results.push_back(in_region.contains(id));
-    }
+  }
+  return regions;
+}
+
+std::vector<bool> CheckRegions(const hlo::Module& module) {
+  if (module.computations.empty()) return {};  // torch_xla had nothing to compute
+  const std::unordered_set<int64_t> in_region = FindRegions(module)[module.entry_id()];
+  std::vector<bool> results;
+  for (const int64_t id : module.entry().root().Ints(field::kOperandIds)) {
+    results.push_back(in_region.contains(id));
   }
   return results;
 }

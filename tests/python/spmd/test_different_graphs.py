@@ -1,6 +1,7 @@
 """Processes that fall out of step get an error that says so, and never a mixture of shards."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch_xla
+import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.experimental.distributed_checkpoint as xc
 import torch_xla.runtime as xr
@@ -74,11 +76,65 @@ def passes_over_a_loader(_directory):
     return [*loader, *loader][xr.process_index()]
 
 
-@pytest.mark.parametrize("different", [entries_of_a_checkpoint, local_shards, passes_over_a_loader])
+def on_a_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+def mark(seed):
+    return sharded(data(4, 8, seed=seed), line(), (0, None))
+
+
+def send(seed, minibatch=False):
+    spec = xs.ShardingSpec(line(), (0, None), minibatch=minibatch)
+    return xm.send_cpu_data_to_device(data(4, 8, seed=seed), torch_xla.device(), spec)[0]
+
+
+def marked_on_threads(_directory):
+    """Each process makes its own tensor first, so no order of uploads tells them apart."""
+    rank = xr.process_index()
+    return [on_a_thread(mark, seed) for seed in (rank, 1 - rank)][0]  # noqa: RUF015
+
+
+def minibatches_on_threads(_directory):
+    return [on_a_thread(send, seed, True) for seed in range(2)][xr.process_index()]
+
+
+def copies_that_a_sync_uploads(_directory):
+    tensors = pair()
+    torch_xla.experimental.eager_mode(True)
+    for key, tensor in tensors.items():
+        tensor.copy_(data(4, 8, seed=key + 5))
+    torch_xla.experimental.eager_mode(False)
+    torch_xla.sync()
+    return tensors[xr.process_index()].sum()
+
+
+@pytest.mark.parametrize(
+    "different",
+    [
+        entries_of_a_checkpoint,
+        local_shards,
+        passes_over_a_loader,
+        marked_on_threads,
+        minibatches_on_threads,
+        copies_that_a_sync_uploads,
+    ],
+)
 def test_loaded_tensors_are_told_apart(different, tmp_path):
     with Workers(2, env=SPMD, timeout=600) as job:
         for error in job.run(lambda: error_of(different(tmp_path).cpu)):
             assert "but of other tensors" in error
+
+
+@pytest.mark.parametrize("upload", [mark, send])
+def test_threads_may_shard_tensors_in_any_order(workers, upload):
+    def run():
+        rank = xr.process_index()
+        tensors = {seed: on_a_thread(upload, seed) for seed in (rank, 1 - rank)}
+        assert torch.equal((tensors[0] - tensors[1]).cpu(), data(4, 8) - data(4, 8, seed=1))
+
+    workers(2, **SPMD).run(run)
 
 
 def test_processes_must_load_the_same_checkpoint(workers, tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import threading
 
 import pytest
 import torch
@@ -198,6 +199,31 @@ def test_a_checkpoint_of_four_processes_resumes_on_two(workers, tmp_path, how):
 
     workers(4, **SPMD).run(save)
     workers(2, **SPMD).run(resume)
+
+
+def test_save_async_stores_the_state_as_it_was_at_the_call(workers, tmp_path):
+    def run():
+        model = FSDPv2(network(), mesh=line("fsdp"))
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)  # its step count is on the CPU
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+        state = {"schedule": schedule, "seen": {1}}
+        train(model, optimizer, range(2))
+        manager = xc.CheckpointManager(str(tmp_path), save_interval=1, chkpt_on_preemption=False)
+        trained = threading.Event()
+        manager._async_worker_pool.submit(trained.wait)
+        assert manager.save_async(2, {**state, "optimizer": optimizer.state_dict()})
+        train(model, optimizer, [2])
+        schedule.step()
+        state["seen"].add(2)
+        trained.set()
+        manager.join()
+
+        loaded = {**state, "optimizer": optimizer.state_dict()}
+        manager.restore(2, loaded)
+        assert [each["step"].item() for each in loaded["optimizer"]["state"].values()] == [2] * 4
+        assert (schedule.last_epoch, loaded["seen"]) == (0, {1})
+
+    workers(2, **SPMD).run(run)
 
 
 def test_a_checkpoint_loads_where_a_shard_is_all_padding(workers, tmp_path):

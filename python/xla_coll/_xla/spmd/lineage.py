@@ -12,28 +12,44 @@ from typing import Any
 
 import torch_xla
 import wrapt
+from torch import Tensor
 
-from ... import _C
+from ... import _C, _settings
 
+_XLAC = torch_xla._XLAC
 _Function = Callable[..., Any]
 _PLANNERS = "torch_xla.experimental.distributed_checkpoint.planners"
 _LOADERS = "torch_xla.distributed.parallel_loader"
+_SHARDING = "torch_xla.distributed.spmd.xla_sharding"
 
 
 class _Thread(threading.local):
-    source = "the program"  # of the shards that this thread uploads, as all processes would name it
+    # Of the shards that this thread uploads, as all processes would name it. A thread that has none
+    # may get its work in another order in each process.
+    source: str | None = None
+    number: int | None = None  # among the threads without a source
+    is_minibatch = False  # whether the latest ShardingSpec takes only this process's rows
+
+    def __init__(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self.source = "the program"
 
 
 _thread = _Thread()
+_threads = itertools.count()
 _loaders = itertools.count()
 
 
 @functools.cache
 def install() -> None:
-    _number("_xla_mark_sharding")
+    _number("_xla_mark_sharding", wholes=_marked)
+    _number("_xla_tensors_from_aten", _has_shardings, _sent)
     _number("_load_local_shards")
     _number("_global_tensor_from_cpu_shards")
-    _number("_xla_tensors_from_aten", lambda tensors, devices, shardings=None: bool(shardings))
+    # In eager mode or without functionalization, a sync uploads what copy_ gave a sharded tensor.
+    _number("_xla_step_marker")
+    _number("_xla_sync_live_tensors")
+    _wrap(_SHARDING, "ShardingSpec.xla_spec", _note_minibatch)
     _wrap(_LOADERS, "ParallelLoader.__init__", _name_loader)
     _wrap(_LOADERS, "ParallelLoader._worker", _load_batches)
     _wrap(_PLANNERS, "SPMDLoadPlanner.create_local_plan", _name_checkpoint)
@@ -46,24 +62,64 @@ def _wrap(module: str, name: str, ours: _Function) -> None:
     wrapt.register_post_import_hook(lambda it: wrapt.wrap_function_wrapper(it, name, ours), module)
 
 
-def _number(name: str, uploads_shards: _Function = lambda *_, **__: True) -> None:
-    stock = getattr(torch_xla._XLAC, name)
+def _number(
+    name: str,
+    uploads_shards: _Function = lambda *_, **__: True,
+    wholes: Callable[..., list[Tensor]] = lambda *_, **__: [],
+) -> None:
+    """`wholes` gives the host tensors that a call cuts its shards from, if there are any."""
+    stock = getattr(_XLAC, name)
 
     @functools.wraps(stock)
     def upload(*args: Any, **kwargs: Any) -> Any:
         if uploads_shards(*args, **kwargs):
-            digest = hashlib.blake2b(f"{name} {_thread.source}".encode(), digest_size=8).digest()
-            _C.set_shard_source(int.from_bytes(digest, "little") | 1)
+            by_value = _thread.source is None and _settings.check_replicas()
+            if by_value and (tensors := wholes(*args, **kwargs)):
+                _set_source([(each.shape, _C.hash_values(each)) for each in tensors], True)
+            else:
+                _set_source((name, _thread.source or _thread_number()), False)
         try:
             return stock(*args, **kwargs)
         finally:
-            _C.set_shard_source(0)
+            _C.set_shard_source(0, False)
 
-    setattr(torch_xla._XLAC, name, upload)
+    setattr(_XLAC, name, upload)
+
+
+def _set_source(source: object, names_values: bool) -> None:
+    digest = hashlib.blake2b(repr(source).encode(), digest_size=8).digest()
+    _C.set_shard_source(int.from_bytes(digest, "little") | 1, names_values)
+
+
+def _thread_number() -> int:
+    if _thread.number is None:
+        _thread.number = next(_threads)
+    return _thread.number
+
+
+def _marked(tensor: Tensor, _sharding: object) -> list[Tensor]:
+    """Nothing is uploaded for a tensor that is yet to be computed, or is sharded already."""
+    is_whole = _XLAC._get_xla_sharding_spec(tensor) in ("", "{replicated}")
+    if not is_whole or any(_XLAC._check_tensor_need_materialization([tensor])):
+        return []
+    return list(_XLAC._xla_get_cpu_tensors([tensor]))
+
+
+def _has_shardings(tensors: list[Tensor], devices: object, shardings: object = None) -> bool:
+    return bool(shardings)
+
+
+def _sent(tensors: list[Tensor], devices: object, shardings: object) -> list[Tensor]:
+    return [] if _thread.is_minibatch else tensors
+
+
+def _note_minibatch(stock: _Function, spec: Any, args: Any, kwargs: Any) -> Any:
+    _thread.is_minibatch = spec.minibatch
+    return stock(*args, **kwargs)
 
 
 @contextlib.contextmanager
-def _coming_from(source: str) -> Iterator[None]:
+def _coming_from(source: str | None) -> Iterator[None]:
     before, _thread.source = _thread.source, source
     try:
         yield

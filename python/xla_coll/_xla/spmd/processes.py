@@ -8,7 +8,7 @@ from typing import Any
 import torch_xla.runtime as xr
 import wrapt
 
-from ... import _runtime, _settings
+from ... import _C, _runtime, _settings
 from .. import replica_groups, scope
 from . import lineage
 
@@ -61,6 +61,7 @@ def _join(stock: _Function, _mesh: object, args: Any, kwargs: Any) -> None:
                 f"CPU_NUM_DEVICES is {devices} in each of {processes} processes, but SPMD on CPUs "
                 "takes either several processes or several devices in one; unset it"
             )
+        _C.set_replica_check(_settings.check_replicas())
         lineage.install()
         replica_groups.group_of(range(processes))
     stock(*args, **kwargs)

@@ -1,0 +1,41 @@
+// The groups of collectives that name only ranks: those of SPMD graphs, and of stock torch_xla.
+// They end with the default group, while the executables that name them live on.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/ranks.h"
+
+namespace xla_coll::pjrt {
+
+// Those of one executable.
+class BareGroups {
+ public:
+  BareGroups() = default;
+  BareGroups(BareGroups&&) = default;
+  BareGroups& operator=(BareGroups&&) = delete;
+  ~BareGroups();
+
+  // Connects these ranks, unless they are already, and returns the name of their group.
+  std::string Connect(const std::vector<GlobalRank>& ranks);
+
+  // Connects one of them, or all in an order that all ranks share, if they were destroyed since.
+  // That calls Python, and throws what it raises.
+  void Restore(const std::string& name) const;
+  void RestoreAll() const;
+
+  // Fails them all, since nothing else would tell them that they missed calls.
+  void Fail(const std::string& cause) const;
+
+  // Whether an executable of this process has any.
+  static bool AnyIsNeeded();
+  // Whether an executable would have to connect one before it could run.
+  static bool AnyIsMissing();
+
+ private:
+  std::map<std::string, std::vector<GlobalRank>> members_;  // by name
+};
+
+}  // namespace xla_coll::pjrt

@@ -1,0 +1,162 @@
+#include "xla/spmd/signature.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <unordered_map>
+
+#include "core/error.h"
+#include "xla/hlo/schema.h"
+#include "xla/hlo/shape.h"
+
+namespace xla_coll::spmd {
+namespace {
+
+using hlo::Computation;
+using hlo::Message;
+namespace field = hlo::hlo_instruction;
+
+// To hash this many elements takes about as long as to start a graph.
+constexpr int64_t kFewElements = 4096;
+
+// The arrays in a shape.
+std::vector<Message> Arrays(const Message& shape) {
+  return hlo::IsTuple(shape) ? shape.Children(hlo::shape::kTupleShapes) : std::vector{shape};
+}
+
+// The sharding of each of `count` arrays.
+std::vector<Message> ShardingOfEach(const Message& sharding, size_t count) {
+  std::vector<Message> each = sharding.Children(hlo::op_sharding::kTupleShardings);
+  each.resize(count, sharding);
+  return each;
+}
+
+bool IsSharded(const Message& sharding) {
+  return sharding.Int(hlo::op_sharding::kType) != hlo::kReplicatedSharding;
+}
+
+// The device at a position among the tiles. Without a list of them, the ids from 0 up are laid out
+// in an array, which is then transposed.
+int64_t DeviceAt(int64_t position, const Dims& listed, const Dims& dims, const Dims& order) {
+  if (!listed.empty()) return listed.at(position);
+  int64_t id = 0;
+  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+    id += position % dims.at(*axis) * Product(dims, *axis + 1);
+    position /= dims[*axis];
+  }
+  return id;
+}
+
+std::optional<GlobalRank> TwinOf(const Message& sharding, GlobalRank rank, int world_size) {
+  namespace tiling = hlo::op_sharding;
+  const int own = static_cast<int>(rank);
+  if (!IsSharded(sharding)) return GlobalRank{(own + 1) % world_size};
+  const Dims tiles = sharding.Ints(tiling::kTileAssignmentDimensions);
+  if (sharding.Int(tiling::kReplicateOnLastTileDim) == 0 || tiles.empty() || tiles.back() < 2) {
+    return std::nullopt;
+  }
+  const Dims listed = sharding.Ints(tiling::kTileAssignmentDevices);
+  const Dims dims = sharding.Ints(tiling::kIotaReshapeDims);
+  const Dims order = sharding.Ints(tiling::kIotaTransposePerm);
+  const int64_t copies = tiles.back();
+  for (int64_t position = 0; position < world_size; ++position) {
+    if (DeviceAt(position, listed, dims, order) != own) continue;
+    const int64_t next = position - position % copies + (position + 1) % copies;
+    return GlobalRank{static_cast<int>(DeviceAt(next, listed, dims, order))};
+  }
+  Refuse("the sharding of an operand leaves out device ", own);
+}
+
+std::string ShapeText(const Message& shape) {
+  const auto dtype = FindDType(&DTypeInfo::xla_type, shape.Int(hlo::shape::kElementType));
+  return Cat(dtype ? Info(*dtype).name : "tensor", '[',
+             Join(shape.Ints(hlo::shape::kDimensions), ","), ']');
+}
+
+// torch_xla puts the operands into one tuple if there are thousands.
+std::vector<Operand> ReadOperands(const Computation& entry, GlobalRank rank, int world_size) {
+  std::map<int64_t, const Message*> parameters;
+  for (const Message& instruction : entry.instructions()) {
+    if (instruction.Bytes(field::kOpcode) != "parameter") continue;
+    parameters[instruction.Int(field::kParameterNumber)] = &instruction;
+  }
+  std::vector<Operand> operands;
+  for (const auto& [number, parameter] : parameters) {
+    const std::vector<Message> arrays = Arrays(parameter->Child(field::kShape));
+    const auto shardings = ShardingOfEach(parameter->Child(field::kSharding), arrays.size());
+    for (size_t i = 0; i < arrays.size(); ++i) {
+      operands.push_back(
+          {ShapeText(arrays[i]), IsSharded(shardings[i]), TwinOf(shardings[i], rank, world_size)});
+    }
+  }
+  return operands;
+}
+
+// The operands that each instruction is computed from.
+class Sources {
+ public:
+  Sources(const Computation& entry, size_t operands) : operands_(operands) {
+    for (const Message& instruction : entry.instructions()) {
+      Bits bits(operands / kWord + 1);
+      if (instruction.Bytes(field::kOpcode) == "parameter") {
+        const auto number = static_cast<size_t>(instruction.Int(field::kParameterNumber));
+        bits.at(number / kWord) = uint64_t{1} << number % kWord;
+        if (hlo::IsTuple(instruction.Child(field::kShape))) std::ranges::fill(bits, ~uint64_t{0});
+      }
+      for (const int64_t id : instruction.Ints(field::kOperandIds)) {
+        std::ranges::transform(bits, bits_.at(id), bits.begin(), std::bit_or());
+      }
+      bits_[instruction.Int(field::kId)] = std::move(bits);
+    }
+  }
+
+  std::vector<uint32_t> Of(const Message& instruction) const {
+    const Bits& bits = bits_.at(instruction.Int(field::kId));
+    std::vector<uint32_t> sources;
+    for (uint32_t i = 0; i < operands_; ++i) {
+      if ((bits[i / kWord] >> i % kWord & 1) != 0) sources.push_back(i);
+    }
+    return sources;
+  }
+
+ private:
+  using Bits = std::vector<uint64_t>;
+  static constexpr size_t kWord = 64;
+
+  size_t operands_;
+  std::unordered_map<int64_t, Bits> bits_;  // by id
+};
+
+}  // namespace
+
+void CompleteSignature(Signature& signature, const hlo::Module& module,
+                       const Message& output_sharding, bool communicates, int world_size) {
+  const Computation& entry = module.entry();
+  signature.communicates = communicates;
+  signature.operands = ReadOperands(entry, signature.rank, world_size);
+  std::optional<Sources> sources;
+  if (!communicates) sources.emplace(entry, signature.operands.size());
+  const auto is_shard = [&](uint32_t source) { return signature.operands[source].is_sharded; };
+
+  const Message& root = entry.root();
+  const Dims elements =
+      root.Bytes(field::kOpcode) == "tuple" ? root.Ints(field::kOperandIds) : Dims();
+  const std::vector<Message> arrays = Arrays(root.Child(field::kShape));
+  const std::vector<Message> shardings = ShardingOfEach(output_sharding, arrays.size());
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    const Message& maker = i < elements.size() ? entry.Find(elements[i]) : root;
+    Result& result = signature.results.emplace_back();
+    result.is_sharded = IsSharded(shardings[i]);
+    // Only the program says that what leaves a manual region is replicated.
+    result.needs_hashing = maker.Bytes(field::kCustomCallTarget) == "SPMDShardToFullShape";
+    if (!sources) continue;
+    result.sources = sources->Of(maker);
+    // Each process may have reached the same values in its own way, and bytes show that.
+    const bool is_small = Product(arrays[i].Ints(hlo::shape::kDimensions)) <= kFewElements;
+    if (!result.is_sharded && (is_small || std::ranges::any_of(result.sources, is_shard))) {
+      result.needs_hashing = true;
+    }
+  }
+}
+
+}  // namespace xla_coll::spmd

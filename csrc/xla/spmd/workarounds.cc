@@ -1,0 +1,173 @@
+#include "xla/spmd/workarounds.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/error.h"
+#include "xla/hlo/builder.h"
+#include "xla/hlo/schema.h"
+
+namespace xla_coll::spmd {
+namespace {
+
+using hlo::Builder;
+using hlo::Computation;
+using hlo::Message;
+using hlo::Node;
+namespace field = hlo::hlo_instruction;
+namespace roles = hlo::convolution_dimension_numbers;
+
+// A value of xla::OpSharding::Type.
+constexpr int64_t kTiledSharding = 3;
+
+bool ShardsAnything(const hlo::Module& module) {
+  const auto is_tiled = [](const Message& sharding) {
+    return sharding.Int(hlo::op_sharding::kType) == kTiledSharding;
+  };
+  const auto shards = [&](const Message& instruction) {
+    const Message sharding = instruction.Child(field::kSharding);
+    return is_tiled(sharding) ||
+           std::ranges::any_of(sharding.Children(hlo::op_sharding::kTupleShardings), is_tiled);
+  };
+  return std::ranges::any_of(module.computations, [&](const Computation& computation) {
+    return std::ranges::any_of(computation.instructions(), shards);
+  });
+}
+
+// Whether a tensor can have several tiles, each on several devices.
+bool CanReplicateTiles(int devices) {
+  for (int tiles = 2; tiles * tiles <= devices; ++tiles) {
+    if (devices % tiles == 0) return true;
+  }
+  return false;
+}
+
+Dims DimsOf(const Node& node) { return node.shape.Ints(hlo::shape::kDimensions); }
+
+// `node` with that sharding, but for the dims that are `open`, which XLA may shard as it likes.
+Node Constrain(Builder& builder, const Node& node, const Message& sharding, const Dims& open = {}) {
+  Message fields;
+  fields.Add(field::kCustomCallTarget, "Sharding").Add(field::kSharding, sharding);
+  if (!open.empty()) {
+    fields.Add(field::kBackendConfig, Cat("unspecified_dims=[", Join(open, ","), "]"));
+  }
+  // XLA gives the sharding to the operand too, which has other users unless it is a copy.
+  return builder.Emit("custom-call", node.shape, {builder.Emit("copy", node.shape, {node})},
+                      fields);
+}
+
+Node Replicate(Builder& builder, const Node& node) { return Constrain(builder, node, Message()); }
+
+Node KeepWhole(Builder& builder, const Node& node, const Dims& axes) {
+  Dims open;
+  for (int64_t axis = 0; axis < std::ssize(DimsOf(node)); ++axis) {
+    if (std::ranges::count(axes, axis) == 0) open.push_back(axis);
+  }
+  return Constrain(builder, node, Message(), open);
+}
+
+// With a tile of its own on each device.
+Node Split(Builder& builder, const Node& node, int64_t axis, int devices) {
+  Dims tiles(DimsOf(node).size(), 1);
+  tiles.at(axis) = devices;
+  Dims ids(devices);
+  std::iota(ids.begin(), ids.end(), 0);
+  return Constrain(builder, node,
+                   Message()
+                       .Add(hlo::op_sharding::kType, kTiledSharding)
+                       .AddAll(hlo::op_sharding::kTileAssignmentDimensions, tiles)
+                       .AddAll(hlo::op_sharding::kTileAssignmentDevices, ids));
+}
+
+Message WithOperands(Message instruction, const std::vector<Node>& operands) {
+  instruction.Clear(field::kOperandIds);
+  for (const Node& operand : operands) instruction.Add(field::kOperandIds, operand.id);
+  return instruction;
+}
+
+// Of the ways to be safe, this takes one that leaves the large tensors sharded.
+void EmitConvolution(Builder& builder, const Message& original, Node input, Node kernel,
+                     int devices) {
+  const Message axes = original.Child(field::kConvolutionDimensionNumbers);
+  const Node result = hlo::NodeOf(original);
+  const bool has_batch_groups = original.Int(field::kBatchGroupCount) > 1;
+  const bool has_groups = has_batch_groups || original.Int(field::kFeatureGroupCount) > 1;
+  const int64_t summed = axes.Int(roles::kInputFeatureDimension);
+
+  if (has_batch_groups && DimsOf(input).at(summed) % devices == 0) {
+    // The gradient of a grouped weight. It sums over the batch, and its kernel is an activation.
+    input = Split(builder, input, summed, devices);
+    kernel = Split(builder, kernel, axes.Int(roles::kKernelInputFeatureDimension), devices);
+    return builder.Append(WithOperands(original, {input, kernel}));
+  }
+  if (has_groups || Product(DimsOf(kernel)) < Product(DimsOf(result))) {
+    return builder.Append(WithOperands(original, {input, Replicate(builder, kernel)}));
+  }
+  input = KeepWhole(builder, input, axes.Ints(roles::kInputSpatialDimensions));
+  kernel = KeepWhole(builder, kernel, axes.Ints(roles::kKernelSpatialDimensions));
+  Message fields = original;
+  for (const int own : {field::kName, field::kOpcode, field::kShape, field::kId, field::kOperandIds,
+                        field::kSharding}) {
+    fields.Clear(own);
+  }
+  const Node whole =
+      KeepWhole(builder, builder.Emit("convolution", result.shape, {input, kernel}, fields),
+                axes.Ints(roles::kOutputSpatialDimensions));
+  Message wanted;
+  if (original.Has(field::kSharding))
+    wanted.Add(field::kSharding, original.Child(field::kSharding));
+  builder.Emit("copy", result.shape, {whole}, wanted);
+  builder.StandIn(original);
+}
+
+// The operands are the arrays, the indices, and an update for each array.
+void EmitScatter(Builder& builder, const Message& original, std::vector<Node> operands) {
+  Node& indices = operands.at(operands.size() / 2);
+  if (std::ranges::any_of(DimsOf(operands[0]), [](int64_t dim) { return dim >= INT32_MAX; })) {
+    indices = Replicate(builder, indices);
+  } else if (const TensorSpec spec = hlo::ToSpec(indices.shape); spec.dtype != DType::kS32) {
+    // An index that is out of bounds must stay so.
+    const hlo::Value wide = builder.Convert({indices.id, spec}, DType::kS64);
+    const hlo::Value near =
+        builder.Op("clamp", wide.spec,
+                   {builder.Full(wide.spec, -1), wide, builder.Full(wide.spec, INT32_MAX)});
+    indices.id = builder.Convert(near, DType::kS32).id;
+  }
+  builder.Append(WithOperands(original, operands));
+}
+
+}  // namespace
+
+void ApplyWorkarounds(hlo::Module& module, const Regions& regions, int devices) {
+  if (!ShardsAnything(module)) return;
+  for (Computation& computation : module.computations) {
+    // The partitioner leaves a manual region as it is.
+    const std::unordered_set<int64_t>& manual = regions.at(computation.id());
+    const auto is_at_risk = [&](const Message& instruction) {
+      const std::string_view opcode = instruction.Bytes(field::kOpcode);
+      return (opcode == "scatter" || (opcode == "convolution" && CanReplicateTiles(devices))) &&
+             !manual.contains(instruction.Int(field::kId));
+    };
+    if (std::ranges::none_of(computation.instructions(), is_at_risk)) continue;
+    Builder builder("", module.next_id);
+    for (const Message& instruction : computation.instructions()) {
+      if (!is_at_risk(instruction)) {
+        builder.Append(instruction);
+        continue;
+      }
+      std::vector<Node> operands;
+      for (const int64_t id : instruction.Ints(field::kOperandIds)) {
+        operands.push_back(hlo::NodeOf(computation.Find(id)));
+      }
+      if (instruction.Bytes(field::kOpcode) == "scatter") {
+        EmitScatter(builder, instruction, std::move(operands));
+      } else {
+        EmitConvolution(builder, instruction, operands.at(0), operands.at(1), devices);
+      }
+    }
+    computation =
+        Computation(builder.FinishAs(computation.header(), hlo::NodeOf(computation.root())));
+  }
+}
+
+}  // namespace xla_coll::spmd
