@@ -85,53 +85,81 @@ Message WithOperands(Message instruction, const std::vector<Node>& operands) {
   return instruction;
 }
 
-// Of the ways to be safe, this takes one that leaves the large tensors sharded.
-void EmitConvolution(Builder& builder, const Message& original, Node input, Node kernel,
-                     int devices) {
-  const Message axes = original.Child(field::kConvolutionDimensionNumbers);
-  const Node result = hlo::NodeOf(original);
-  const bool has_batch_groups = original.Int(field::kBatchGroupCount) > 1;
-  const bool has_groups = has_batch_groups || original.Int(field::kFeatureGroupCount) > 1;
-  const int64_t summed = axes.Int(roles::kInputFeatureDimension);
-
-  if (has_batch_groups && DimsOf(input).at(summed) % devices == 0) {
-    // The gradient of a grouped weight. It sums over the batch, and its kernel is an activation.
-    input = Split(builder, input, summed, devices);
-    kernel = Split(builder, kernel, axes.Int(roles::kKernelInputFeatureDimension), devices);
-    return builder.Append(WithOperands(original, {input, kernel}));
-  }
-  if (has_groups || Product(DimsOf(kernel)) < Product(DimsOf(result))) {
-    return builder.Append(WithOperands(original, {input, Replicate(builder, kernel)}));
-  }
-  input = KeepWhole(builder, input, axes.Ints(roles::kInputSpatialDimensions));
-  kernel = KeepWhole(builder, kernel, axes.Ints(roles::kKernelSpatialDimensions));
+// The convolution on these operands, whose result keeps the dims `whole` on each device.
+void EmitWithWholeDims(Builder& builder, const Message& original, const std::vector<Node>& operands,
+                       const Dims& whole) {
+  if (whole.empty()) return builder.Append(WithOperands(original, operands));
+  const Message shape = original.Child(field::kShape);
   Message fields = original;
   for (const int own : {field::kName, field::kOpcode, field::kShape, field::kId, field::kOperandIds,
                         field::kSharding}) {
     fields.Clear(own);
   }
-  const Node whole =
-      KeepWhole(builder, builder.Emit("convolution", result.shape, {input, kernel}, fields),
-                axes.Ints(roles::kOutputSpatialDimensions));
+  const Node result =
+      KeepWhole(builder, builder.Emit("convolution", shape, operands, fields), whole);
   Message wanted;
-  if (original.Has(field::kSharding))
+  if (original.Has(field::kSharding)) {
     wanted.Add(field::kSharding, original.Child(field::kSharding));
-  builder.Emit("copy", result.shape, {whole}, wanted);
+  }
+  builder.Emit("copy", shape, {result}, wanted);
   builder.StandIn(original);
 }
 
+// Whether it spreads out or crops its input, as a transposed or a backward one may.
+bool ResizesInput(const Message& convolution) {
+  namespace dim = hlo::window_dimension;
+  const auto resizes = [](const Message& each) {
+    return each.Int(dim::kBaseDilation) > 1 || each.Int(dim::kPaddingLow) < 0 ||
+           each.Int(dim::kPaddingHigh) < 0;
+  };
+  return std::ranges::any_of(convolution.Child(field::kWindow).Children(hlo::window::kDimensions),
+                             resizes);
+}
+
+// Of the ways to be safe, this takes one that leaves the large tensors sharded.
+void EmitConvolution(Builder& builder, const Message& original, Node input, Node kernel,
+                     int devices) {
+  const Message axes = original.Child(field::kConvolutionDimensionNumbers);
+  // The gradient of a grouped weight has these. It sums over the batch, and its kernel is large.
+  const bool has_batch_groups = original.Int(field::kBatchGroupCount) > 1;
+  bool keeps_space_whole = ResizesInput(original);
+  if (has_batch_groups || CanReplicateTiles(devices)) {
+    const int64_t summed = axes.Int(roles::kInputFeatureDimension);
+    if (has_batch_groups && DimsOf(input).at(summed) % devices == 0) {
+      input = Split(builder, input, summed, devices);
+      kernel = Split(builder, kernel, axes.Int(roles::kKernelInputFeatureDimension), devices);
+    } else if (has_batch_groups || original.Int(field::kFeatureGroupCount) > 1 ||
+               Product(DimsOf(kernel)) < Product(DimsOf(hlo::NodeOf(original)))) {
+      kernel = Replicate(builder, kernel);
+    } else {
+      keeps_space_whole = true;
+    }
+  }
+  Dims whole;
+  if (keeps_space_whole) {
+    input = KeepWhole(builder, input, axes.Ints(roles::kInputSpatialDimensions));
+    kernel = KeepWhole(builder, kernel, axes.Ints(roles::kKernelSpatialDimensions));
+    whole = axes.Ints(roles::kOutputSpatialDimensions);
+  }
+  if (has_batch_groups) whole.push_back(axes.Int(roles::kOutputBatchDimension));
+  EmitWithWholeDims(builder, original, {input, kernel}, whole);
+}
+
 // The operands are the arrays, the indices, and an update for each array.
-void EmitScatter(Builder& builder, const Message& original, std::vector<Node> operands) {
-  Node& indices = operands.at(operands.size() / 2);
-  if (std::ranges::any_of(DimsOf(operands[0]), [](int64_t dim) { return dim >= INT32_MAX; })) {
-    indices = Replicate(builder, indices);
-  } else if (const TensorSpec spec = hlo::ToSpec(indices.shape); spec.dtype != DType::kS32) {
-    // An index that is out of bounds must stay so.
-    const hlo::Value wide = builder.Convert({indices.id, spec}, DType::kS64);
-    const hlo::Value near =
-        builder.Op("clamp", wide.spec,
-                   {builder.Full(wide.spec, -1), wide, builder.Full(wide.spec, INT32_MAX)});
-    indices.id = builder.Convert(near, DType::kS32).id;
+void EmitScatter(Builder& builder, const Message& original, std::vector<Node> operands,
+                 int devices) {
+  const size_t indices = operands.size() / 2;
+  const Dims window = original.Child(field::kScatterDimensionNumbers)
+                          .Ints(hlo::scatter_dimension_numbers::kUpdateWindowDims);
+  // XLA may shard the indices like the updates, which have their dims and those of the window.
+  for (size_t i = indices; i < operands.size(); ++i) {
+    const Dims dims = DimsOf(operands[i]);
+    Dims uneven;
+    for (int64_t axis = 0; axis < std::ssize(dims); ++axis) {
+      const bool is_indexed = i == indices || std::ranges::count(window, axis) == 0;
+      if (is_indexed && dims[axis] % devices != 0) uneven.push_back(axis);
+    }
+    if (!uneven.empty()) operands[i] = KeepWhole(builder, operands[i], uneven);
   }
   builder.Append(WithOperands(original, operands));
 }
@@ -145,7 +173,7 @@ void ApplyWorkarounds(hlo::Module& module, const Regions& regions, int devices) 
     const std::unordered_set<int64_t>& manual = regions.at(computation.id());
     const auto is_at_risk = [&](const Message& instruction) {
       const std::string_view opcode = instruction.Bytes(field::kOpcode);
-      return (opcode == "scatter" || (opcode == "convolution" && CanReplicateTiles(devices))) &&
+      return (opcode == "scatter" || opcode == "convolution") &&
              !manual.contains(instruction.Int(field::kId));
     };
     if (std::ranges::none_of(computation.instructions(), is_at_risk)) continue;
@@ -160,7 +188,7 @@ void ApplyWorkarounds(hlo::Module& module, const Regions& regions, int devices) 
         operands.push_back(hlo::NodeOf(computation.Find(id)));
       }
       if (instruction.Bytes(field::kOpcode) == "scatter") {
-        EmitScatter(builder, instruction, std::move(operands));
+        EmitScatter(builder, instruction, std::move(operands), devices);
       } else {
         EmitConvolution(builder, instruction, operands.at(0), operands.at(1), devices);
       }

@@ -1,13 +1,17 @@
-// Keeps a module away from the cases that XLA's partitioner gets wrong.
+// Keeps a module away from the cases that XLA's partitioner gets wrong. The shardings are not known
+// before XLA has propagated them, so instructions get constraints that rule those cases out.
 //
-// Convolutions. Where both operands are tiled and a spatial dim is sharded, or there are groups,
-// it may have each device convolve its tiles and then add up the results of all devices
-// (PartitionConvolutionWithSpatialDimensionHaloExchangeOnLHS, in convolution_handler.cc). That
-// ignores replication, so a tile that two devices hold counts twice. The shardings are not known
-// before XLA has propagated them, so each convolution gets constraints that rule the case out.
+// Convolutions, in convolution_handler.cc. Where both operands are tiled, and a spatial dim is
+// sharded or there are groups, PartitionConvolutionWithSpatialDimensionHaloExchangeOnLHS has each
+// device convolve its tiles, and adds up the results of all devices. That ignores replication, so a
+// tile that two devices hold counts twice. It also
+// fails on the gradient of a grouped weight whose operands are tiled along different dims. And
+// PartitionConvolutionTiledOutput aborts the process if that gradient is sharded over its input
+// channels, and may do so if a convolution that spreads out or crops its input is sharded over a
+// spatial dim.
 //
-// Scatters. It pads indices that the mesh does not divide with an int32, whatever their type, and
-// then aborts the process over the mismatch. So indices become int32.
+// Scatters. Indices that the mesh does not divide are padded. That aborts the process unless they
+// are int32, and can update the first element with the padding.
 #pragma once
 
 #include "xla/hlo/module.h"

@@ -1,5 +1,6 @@
 """Compiled graphs whose collectives name only ranks outlive the groups that they first ran in."""
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch_xla
@@ -15,13 +16,15 @@ def compilations():
     return metrics.metric_data("CompileTime")[0]
 
 
-def test_an_spmd_graph_runs_again_on_warm_ranks():
+@pytest.mark.parametrize("hosts", [None, "0011"])
+def test_an_spmd_graph_runs_again_on_warm_ranks(hosts):
     def run():
         x = sharded(data(4, 4), grid(), (0, 1))
         assert (x @ x).sum().item() == (data(4, 4) @ data(4, 4)).sum()
         return compilations()
 
-    assert testing.run(run, ranks=4, mode="spmd") == testing.run(run, ranks=4, mode="spmd")
+    first, second = (testing.run(run, ranks=4, mode="spmd", hosts=hosts) for _ in range(2))
+    assert first == second
 
 
 def test_calls_that_hold_the_gil_may_follow_a_graph_that_connects(tmp_path):

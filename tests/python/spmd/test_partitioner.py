@@ -1,8 +1,5 @@
 """Graphs that XLA's partitioner, left to itself, gets wrong or aborts on."""
 
-import json
-import tempfile
-
 import pytest
 import torch
 import torch_xla
@@ -64,21 +61,39 @@ def test_a_convolution_counts_replicated_tiles_once(run_on_four):
     run_on_four(run)
 
 
-@pytest.mark.parametrize("groups", [1, 4])
-def test_data_parallel_convolutions_gather_no_activations(workers, groups):
-    def gathers():
-        with tempfile.TemporaryDirectory() as directory:
-            trace = json.dumps(json.loads(xla_coll.dump_trace(directory).read_text()))
-        return trace.count("all_gather(float32")
-
+def test_the_gradient_of_a_grouped_weight_may_be_sharded_over_its_input_channels(run_on_four):
     def run():
-        x, weight, gradient = whole = operands(2, groups)
-        x, gradient = (sharded(each, line(), (0, None, None, None)) for each in (x, gradient))
-        before = gathers()
-        assert_equal(convolve(x, weight.to("xla"), gradient, groups), convolve(*whole, groups))
-        assert gathers() <= before
+        whole = [each[:2] if index != 1 else each for index, each in enumerate(operands(1, 2))]
+        specs = [(1, None, None), (None, None, None), (None, None, None)]
+        gradient = convolve(*map(sharded, whole, [grid()] * 3, specs), 2)[2]
+        gradient = xs.mark_sharding(gradient, grid(), (None, 0, None)).global_tensor
+        assert_equal([gradient], convolve(*whole, 2)[2:])
 
-    workers(4, **SPMD).run(run)
+    run_on_four(run)
+
+
+def test_a_transposed_convolution_may_crop_a_sharded_dim(run_on_four):
+    def run():
+        x, weight = data(4, 4, 6), data(4, 4, 2, seed=1)
+        parts = sharded(x, grid(), (None, None, 0)), weight.to("xla")
+        assert_equal(
+            *([torch.conv_transpose1d(*each, None, 2, 2)] for each in (parts, (x, weight)))
+        )
+
+    run_on_four(run)
+
+
+def test_data_parallel_convolutions_gather_nothing(tmp_path):
+    def run():
+        for groups in (1, 4):
+            x, weight, gradient = whole = operands(2, groups)
+            x, gradient = (sharded(each, line(), (0, None, None, None)) for each in (x, gradient))
+            assert_equal(convolve(x, weight.to("xla"), gradient, groups), convolve(*whole, groups))
+        return xla_coll.dump_trace(tmp_path).read_text()
+
+    for trace in testing.run(run, ranks=4, mode="spmd", fresh=True):
+        assert "all_reduce(float32" in trace
+        assert "all_gather(float32" not in trace
 
 
 def test_a_scatter_takes_indices_that_the_mesh_does_not_divide(run_on_four):
@@ -88,14 +103,15 @@ def test_a_scatter_takes_indices_that_the_mesh_does_not_divide(run_on_four):
             x.index_put((rows,), updates),
             x.index_put((rows,), updates, accumulate=True),
             x.scatter_add(0, rows[:, None].expand(-1, 3), updates),
+            x.scatter_reduce(0, rows[:, None].expand(-1, 3), updates, "amax"),
         ]
 
     def run():
-        x, rows, updates = data(8, 3), torch.tensor([7, 0, 2, 5, 3]), data(5, 3, seed=1)
-        results, expected = [], []
-        for spec in [(0,), ((0, 1),)]:
-            results += scatter(x.to("xla"), sharded(rows, grid(), spec), updates.to("xla"))
-            expected += scatter(x, rows, updates)
+        x, rows, updates = data(8, 3) - 9, torch.tensor([7, 1, 2, 5, 3]), data(5, 3, seed=1)
+        whole, results, expected = (x, rows, updates), [], []
+        for specs in [((None, None), ((0, 1),), (None, None)), ((0, None), (0,), (None, 0))]:
+            results += scatter(*map(sharded, whole, [grid()] * 3, specs))
+            expected += scatter(*whole)
         assert_equal(results, expected)
 
     run_on_four(run)
