@@ -39,6 +39,13 @@ void Registry::Add(const std::shared_ptr<Group>& group, bool is_default) {
   if (is_default) groups_[""] = group;
 }
 
+void Registry::AddAlias(const std::string& alias, std::string_view name) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = groups_.find(name); found != groups_.end()) {
+    groups_.emplace(alias, found->second);
+  }
+}
+
 void Registry::Remove(Group& group) {
   std::unique_lock lock(mutex_);
   const auto communicator = group.inherited() ? nullptr : std::move(group.owned_);
@@ -62,7 +69,7 @@ std::vector<std::shared_ptr<Group>> Registry::All() const {
   const std::lock_guard lock(mutex_);
   std::vector<std::shared_ptr<Group>> all;
   for (const auto& [name, group] : groups_) {
-    if (!name.empty()) all.push_back(group);
+    if (name == group->info().name) all.push_back(group);
   }
   return all;
 }

@@ -50,6 +50,8 @@ class Registry {
 
   // No other group may have its name. The default group is also found under "".
   void Add(const std::shared_ptr<Group>& group, bool is_default);
+  // The group of that name, if there is one, is also found under `alias`, unless that is taken.
+  void AddAlias(const std::string& alias, std::string_view name);
   // Leaves the group, unless it is inherited or was removed before. The caller must hold it.
   void Remove(Group& group);
 

@@ -19,6 +19,7 @@
 #include "torch/ops/python_entry.h"
 #include "xla/lowering/lower.h"
 #include "xla/order/call_log.h"
+#include "xla/pjrt/bare_groups.h"
 #include "xla/pjrt/handler.h"
 #include "xla/pjrt/plugin.h"
 #include "xla/spmd/lineage.h"
@@ -168,6 +169,16 @@ void BindRuntime(py::module_& module) {
         path, {GlobalRank{rank}, world_size, is_portable, devices, shares_memory, fast_kernels});
   });
   module.def("set_shard_source", spmd::Lineage::SetShardSource);
+  module.def("set_replica_check",
+             [](bool checks) { spmd::Lineage::Get().set_checks_replicas(checks); });
+  module.def(
+      "hash_values",
+      [](const at::Tensor& host) {
+        const at::Tensor dense = host.resolve_conj().resolve_neg().contiguous();
+        return spmd::HashBytes({static_cast<const std::byte*>(dense.data_ptr()), dense.nbytes()});
+      },
+      WithoutGil());
+  module.def("graphs_lack_groups", pjrt::BareGroups::AnyIsMissing);
   module.def("plugin_is_running", pjrt::PluginIsRunning);
   module.def("set_connector", [](const std::function<std::string(std::vector<int>)>& connect) {
     comm::Registry::Get().set_connector([connect](const std::vector<GlobalRank>& members) {

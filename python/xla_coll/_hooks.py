@@ -25,6 +25,7 @@ _INSTALLERS = {
     "_xla.runtime:install": [_TORCH_XLA],
     "_xla.launching.late_ranks:install": [_TORCH_XLA],
     "_xla.launching.spawn:install": [_TORCH_XLA],
+    "_xla.reconnecting:install": [_TORCH_XLA],
     "_xla.graph:install": [_TORCH_XLA],
     "_xla.functional_kernels:install": [_TORCH_XLA],
     "_xla.openxla:install": [_TORCH_XLA],
@@ -43,6 +44,10 @@ _INSTALLERS = {
     "_xla.spmd.processes:install_meshes": [_TORCH_XLA, "torch_xla.distributed.spmd.xla_sharding"],
     "_xla.spmd.arguments:install": [_TORCH_XLA],
     "_xla.spmd.scan:install": [_TORCH_XLA, "torch_xla.experimental.scan"],
+    "_xla.spmd.checkpoints:install": [
+        _TORCH_XLA,
+        "torch_xla.experimental.distributed_checkpoint.manager",
+    ],
     "_xla.spmd.manual:install": [_TORCH_XLA],
     "_xla.sharded.clipping:install": [_TORCH_XLA],
     "_xla.sharded.device_module:install": [_TORCH_XLA],

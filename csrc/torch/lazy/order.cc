@@ -9,6 +9,7 @@
 #include "torch/lazy/owner.h"
 #include "xla/lowering/lower.h"
 #include "xla/order/call_log.h"
+#include "xla/pjrt/bare_groups.h"
 #include "xla/pjrt/plugin.h"
 
 namespace xla_coll::pytorch {
@@ -157,7 +158,7 @@ void LaunchLazyCollectives() {
 
 void FinishLazyCollectives() {
   LaunchLazyCollectives();
-  if (Order::Get().WasUsed()) Graph().wait();
+  if (Order::Get().WasUsed() || pjrt::BareGroups::AnyIsNeeded()) Graph().wait();
 }
 
 void ReadLazyTensors(const Tensors& tensors, const std::function<void()>& read) {

@@ -50,6 +50,8 @@ inline constexpr int kLiteral = 8;
 inline constexpr int kParameterNumber = 9;
 inline constexpr int kTupleIndex = 13;
 inline constexpr int kDimensions = 14;
+inline constexpr int kWindow = 15;
+inline constexpr int kConvolutionDimensionNumbers = 16;
 inline constexpr int kSliceDimensions = 17;
 inline constexpr int kChannelId = 26;
 inline constexpr int kCustomCallTarget = 28;
@@ -60,10 +62,13 @@ inline constexpr int kControlPredecessorIds = 37;
 inline constexpr int kCalledComputationIds = 38;
 inline constexpr int kSharding = 40;
 inline constexpr int kBackendConfig = 43;
+inline constexpr int kScatterDimensionNumbers = 48;
 inline constexpr int kReplicaGroups = 49;
+inline constexpr int kFeatureGroupCount = 50;
 inline constexpr int kSourceTargetPairs = 52;
 inline constexpr int kConstrainLayout = 56;
 inline constexpr int kOperandShapesWithLayout = 57;
+inline constexpr int kBatchGroupCount = 58;
 inline constexpr int kComparisonDirection = 63;
 inline constexpr int kCustomCallHasSideEffect = 65;
 inline constexpr int kFrontendAttributes = 68;
@@ -79,6 +84,29 @@ inline constexpr int kRhsContractingDimensions = 2;
 inline constexpr int kLhsBatchDimensions = 3;
 inline constexpr int kRhsBatchDimensions = 4;
 }  // namespace dot_dimension_numbers
+
+namespace convolution_dimension_numbers {
+inline constexpr int kKernelInputFeatureDimension = 3;
+inline constexpr int kKernelSpatialDimensions = 6;
+inline constexpr int kInputFeatureDimension = 8;
+inline constexpr int kOutputBatchDimension = 9;
+inline constexpr int kInputSpatialDimensions = 11;
+inline constexpr int kOutputSpatialDimensions = 12;
+}  // namespace convolution_dimension_numbers
+
+namespace window {
+inline constexpr int kDimensions = 1;
+}  // namespace window
+
+namespace window_dimension {
+inline constexpr int kPaddingLow = 3;
+inline constexpr int kPaddingHigh = 4;
+inline constexpr int kBaseDilation = 6;
+}  // namespace window_dimension
+
+namespace scatter_dimension_numbers {
+inline constexpr int kUpdateWindowDims = 1;
+}  // namespace scatter_dimension_numbers
 
 namespace op_metadata {
 inline constexpr int kOpName = 2;
@@ -137,7 +165,12 @@ inline constexpr int kIotaTransposePerm = 4;
 
 namespace op_sharding {
 inline constexpr int kType = 1;
+inline constexpr int kTileAssignmentDimensions = 3;
+inline constexpr int kTileAssignmentDevices = 4;
 inline constexpr int kTupleShardings = 5;
+inline constexpr int kReplicateOnLastTileDim = 6;
+inline constexpr int kIotaReshapeDims = 9;
+inline constexpr int kIotaTransposePerm = 10;
 }  // namespace op_sharding
 
 namespace source_target {
