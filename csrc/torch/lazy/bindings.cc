@@ -36,7 +36,8 @@ void BindLazyGraph(py::module_& module) {
         };
         LazyGraph::Get() = {define_from_bytes, upload,       element_types, needs_computing,
                             materialize,       restore_bits, calls_module,  is_eager,
-                            may_execute,       launch,       wait, read_token, thread_is_running};
+                            may_execute,       launch,       wait,          read_token,
+                            thread_is_running};
         InstallReadHooks();
       },
       py::kw_only(), "define"_a, "upload"_a, "element_types"_a, "needs_computing"_a,

@@ -45,6 +45,10 @@ void FinishLazyCollectives();
 void ReadLazyTensors(const Tensors& tensors, const std::function<void()>& read);
 // For a `read` that would leave a clone with its source's buffer, which the next launch may donate.
 void Materialize(const Tensors& tensors);
+// torch_xla lets the copy of a computed tensor share its buffer, and donates that when either is
+// updated in place. A program cannot foresee our launches, so after such a copy they donate
+// nothing.
+void NoteLazyCopy(const at::Tensor& source);
 // Runs `sync`, which computes all live tensors.
 void SyncLazyTensors(const std::function<void()>& sync);
 

@@ -18,8 +18,10 @@ using Reads = Tensors (*)(Arguments);
 
 template <size_t kSource, size_t kTarget>
 Tensors ReadByCopy(Arguments arguments) {
-  if (arguments[kTarget].toTensor().is_xla()) return {};
-  return {arguments[kSource].toTensor()};
+  const at::Tensor& source = arguments[kSource].toTensor();
+  if (!arguments[kTarget].toTensor().is_xla()) return {source};
+  if (source.is_xla()) NoteLazyCopy(source);
+  return {};
 }
 
 Tensors ReadByConversion(Arguments arguments) {

@@ -2,27 +2,23 @@
 #pragma once
 
 #include <optional>
-#include <set>
 #include <string>
-#include <vector>
 
 #include "pjrt_c_api.h"
+#include "xla/pjrt/bare_groups.h"
+#include "xla/spmd/signature.h"
 
 namespace xla_coll::pjrt {
 
 // This process's part of an SPMD graph.
 struct Partition {
-  uint64_t fingerprint = 0;
-  std::string description;
-  std::vector<bool> sharded_results;  // as spmd::ShardedResults gives them
-  std::string world;                  // the group of all processes, if the graph communicates
+  spmd::Signature signature;
+  std::string world;  // the bare group of all processes, if the graph communicates
 };
 
 struct Graph {
   bool communicates = false;
-  // As in rewrite::Rewritten. They fail whenever an execution does, since nothing else would tell
-  // them that they missed calls.
-  std::set<std::string> bare_groups;
+  BareGroups bare_groups;
   std::optional<Partition> partition;
 };
 
@@ -33,6 +29,10 @@ PJRT_Error* DestroyExecutable(PJRT_LoadedExecutable_Destroy_Args* args);
 // Has the processes agree, once the graphs that were started have ended, that each is about to
 // compile `partition`. Throws CommError if they do not.
 void AgreeToCompile(const Partition& partition);
+
+// Says whether the graphs that start from now on leave the operands alone that were donated to
+// them.
+void KeepOperands(bool keeps);
 
 // PJRT_LoadedExecutable_Execute, for one device or, without one, for all. A failed collective never
 // comes back as the call's error, but always as results that cannot be read.

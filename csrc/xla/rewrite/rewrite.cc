@@ -222,11 +222,7 @@ class Rewriter {
   Attributes AttributesOf(const Message& instruction, const BareCollective& bare) {
     const Message metadata = instruction.Child(field::kMetadata);
     const auto part = parts_.find(metadata.Bytes(hlo::op_metadata::kOpName));
-    if (part == parts_.end()) {
-      const std::string group = process_.connect(bare.members);
-      result_.bare_groups.insert(group);
-      return {bare.call, group};
-    }
+    if (part == parts_.end()) return {bare.call, process_.connect(bare.members)};
     const auto& [intent, logged] = part->second;
     return {WithinGroup(bare, intent.call.kind, intent.replicas), intent.group, intent.call,
             logged};

@@ -7,7 +7,6 @@
 #pragma once
 
 #include <functional>
-#include <set>
 #include <string>
 #include <string_view>
 
@@ -27,8 +26,6 @@ inline constexpr std::string_view kHandlerName = "xla_coll";
 struct Rewritten {
   std::string module;
   bool communicates = false;
-  // The groups of the collectives that the program did not make through us, and are in no log.
-  std::set<std::string> bare_groups;
 };
 
 // Modules are serialized HloModuleProtos. Both functions throw ArgumentError if the module is

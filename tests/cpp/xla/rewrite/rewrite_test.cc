@@ -99,7 +99,6 @@ TEST(RewritingOptimized, AnInstructionKeepsTheGroupAndTheCallThatItCameFrom) {
   const auto rewritten = [](const Call& call, int rank) {
     const auto result = rewrite::RewriteOptimized(GraphWith(call, rank, true), FakeProcess(rank, 4),
                                                   std::identity());
-    EXPECT_TRUE(result.bare_groups.empty());
     const Message custom_call = Find(result.module, "custom-call").back();  // after any header
     EXPECT_EQ(Attribute(custom_call, "group"), "g");
     EXPECT_TRUE(ParseCall(Attribute(custom_call, "origin")) == call);
@@ -150,7 +149,6 @@ TEST_F(RewritingBare, ACollectiveUsesTheGroupOfThisRank) {
   const rewrite::Rewritten rewritten = rewrite::Rewrite(module_.Finish(), FakeProcess(1, 4));
   const Message custom_call = OnlyCustomCall(rewritten);
   EXPECT_EQ(Attribute(custom_call, "group"), "3 1");
-  EXPECT_EQ(Join(rewritten.bare_groups), "3 1");
   EXPECT_EQ(custom_call.Ints(field::kOperandIds).at(0), input_.id);
   EXPECT_FALSE(custom_call.Has(field::kCalledComputationIds));
 }
