@@ -41,6 +41,13 @@ void Registry::Add(const std::shared_ptr<Group>& group, bool is_default) {
   while (!groups_.try_emplace(group->alias_ = "#" + std::to_string(number), group).second) ++number;
 }
 
+void Registry::AddAlias(const std::string& alias, std::string_view name) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = groups_.find(name); found != groups_.end()) {
+    groups_.emplace(alias, found->second);
+  }
+}
+
 void Registry::Remove(Group& group) {
   std::unique_lock lock(mutex_);
   const auto communicator = group.inherited() ? nullptr : std::move(group.owned_);

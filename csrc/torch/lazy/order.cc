@@ -12,6 +12,8 @@
 #include "torch/lazy/owner.h"
 #include "xla/lowering/lower.h"
 #include "xla/order/call_log.h"
+#include "xla/pjrt/bare_groups.h"
+#include "xla/pjrt/execute.h"
 #include "xla/pjrt/plugin.h"
 
 namespace xla_coll::pytorch {
@@ -20,6 +22,9 @@ namespace {
 constexpr const char* kOtherThread =
     "another thread has collectives on XLA tensors pending, and torch_xla can trace and sync on "
     "only one thread at a time";
+
+// Whether a copy since the last sync has left two tensors with one buffer.
+std::atomic<bool> shares_buffers;
 
 const LazyGraph& Graph() { return LazyGraph::Get(); }
 
@@ -144,6 +149,7 @@ class Order {
           "Unexpected execution happens inside the compiled function: with full_graph=True, a step "
           "cannot read a tensor that it has yet to compute, or run another graph");
     }
+    if (shares_buffers) pjrt::KeepOperands(true);
     Sync(Graph().launch);
   }
 
@@ -222,9 +228,8 @@ void LaunchLazyCollectives() {
 
 void FinishLazyCollectives() {
   LaunchLazyCollectives();
-  if (!Order::Get().WasUsed()) return;
-  Graph().wait();
-  Order::Get().checks().Settle();
+  if (Order::Get().WasUsed() || pjrt::BareGroups::AnyIsNeeded()) Graph().wait();
+  if (Order::Get().WasUsed()) Order::Get().checks().Settle();
 }
 
 namespace {
@@ -274,8 +279,14 @@ void Materialize(const Tensors& tensors) {
   if (!is_capturing) Graph().materialize(tensors);
 }
 
+void NoteLazyCopy(const at::Tensor& source) {
+  if (!shares_buffers && !Graph().needs_computing({source})) shares_buffers = true;
+}
+
 void SyncLazyTensors(const std::function<void()>& sync) {
   Order& order = Order::Get();
+  // A graph that was launched since the last sync may have yet to start.
+  if (!shares_buffers.exchange(false)) pjrt::KeepOperands(false);
   if (!order.MayBePending()) return sync();
   order.Claim("torch_xla.sync");
   const auto release = order.ReleaseWhenIdle();

@@ -103,6 +103,19 @@ def test_a_copy_that_was_read_survives_a_launch_that_updates_its_source(workers,
     assert workers(2).run(run) == [[5, 1, 2], [5, 2, 3]]
 
 
+@pytest.mark.parametrize("updates_copy", [False, True])
+def test_a_copy_and_its_source_survive_a_launch_that_updates_either(workers, updates_copy):
+    def run():
+        source, copy = mine(1, "xla"), mine(7, "xla")
+        sync()
+        copy.copy_(source)
+        total = xla_coll.all_reduce_coalesced((copy if updates_copy else source).add_(1))
+        return [each.tolist()[0] for each in (total, copy, source)]
+
+    expected = [[5, 2, 1], [5, 3, 2]] if updates_copy else [[5, 1, 2], [5, 2, 3]]
+    assert workers(2).run(run) == expected
+
+
 @pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.cpu])
 def test_a_read_that_a_full_graph_refuses_loses_nothing(workers, read):
     def run():
