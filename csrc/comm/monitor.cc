@@ -5,12 +5,10 @@
 #include <algorithm>
 #include <random>
 
-#include "comm/process/interrupt.h"
+#include "comm/diagnostics/recorder.h"
 
 namespace xla_coll::comm {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 // Process ids repeat among containers, and a random number is inherited by a fork. Together they
 // name a process.
@@ -35,26 +33,28 @@ Monitor::Monitor(const GroupInfo& group, const Segment& segment, std::shared_ptr
   RankState& state = segment.state(group.rank);
   state.process = ThisProcess();
   sched_getaffinity(0, sizeof(state.cores), &state.cores);
+  state.doorbell = Doorbell::Own().address();
   state.presence = Presence::kPresent;
-  segment.control().round_complete[0].NotifyAll();
+  segment.NotifyRound(ChannelId::kHost);
   if (!network_) return;
-  session_ = std::make_shared<Session>(
+  session_ = std::make_unique<Session>(
       group, *network_,
       Session::Callbacks{.on_failure = [this](const std::string& cause) { Record(cause); },
-                         .on_letter = [&state] { state.wakeup.NotifyAll(); }});
-  network_->Open(group.ports[group.rank], session_);
+                         .on_event = [&state] { Segment::Notify(state); }});
+  progress_.Attach(*network_);
 }
 
 Monitor::~Monitor() {
   Leave();
-  if (session_) session_->Detach();
+  if (!session_) return;
+  session_.reset();
+  progress_.Detach(*network_);
 }
 
 void Monitor::Leave() {
   has_left_ = true;
-  RankState& state = segment_.state(group_.rank);
-  state.presence = Presence::kLeft;
-  state.wakeup.NotifyAll();
+  segment_.state(group_.rank).presence = Presence::kLeft;
+  NotifyOwn();
   // Without the cause, a peer could learn that this rank left before it hears of the failure from
   // the rank that found it, and would report the wrong one.
   if (session_) session_->Close(failed() ? Failure() : "");
@@ -65,6 +65,18 @@ std::string Monitor::Failure() const {
   return segment_.state(segment_.control().failed_by.load() - 1).failure.data();
 }
 
+std::string Monitor::Report() {
+  std::call_once(reported_, [&] {
+    report_ = Failure();
+    try {
+      report_ += Cat(". This rank's recent calls are in ", Recorder::Get().Dump(report_));
+    } catch (const std::system_error& error) {
+      report_ += Cat(". No trace was written: ", error.what());
+    }
+  });
+  return report_;
+}
+
 bool Monitor::Record(const std::string& cause) {
   const std::lock_guard lock(record_mutex_);
   if (failed()) return false;
@@ -72,9 +84,8 @@ bool Monitor::Record(const std::string& cause) {
   std::ranges::copy(Shorten(cause, text.size() - 1), text.begin());
   int32_t nobody = 0;
   if (!segment_.control().failed_by.compare_exchange_strong(nobody, group_.rank + 1)) return false;
-  for (SharedCondition& wakeup : segment_.control().round_complete) wakeup.NotifyAll();
-  for (const GroupRank rank : group_.RanksLedBy(group_.leader()))
-    segment_.state(rank).wakeup.NotifyAll();
+  for (const ChannelId channel : {ChannelId::kHost, ChannelId::kGraph}) segment_.NotifyRound(channel);
+  for (RankState& state : segment_.states()) Segment::Notify(state);
   return true;
 }
 
@@ -82,6 +93,7 @@ void Monitor::Abort(const std::string& cause) {
   if (!has_left_) Record(cause);
   if (session_) session_->Close(failed() ? Failure() : "");
   aborted_here_ = true;
+  NotifyOwn();
 }
 
 void Monitor::Abort(const Activity& activity, const std::string& cause) {
@@ -134,15 +146,19 @@ void Monitor::FailWithout(const Activity& activity, const std::vector<GroupRank>
 }
 
 void Monitor::RequireAllPresent(const Activity& activity) {
-  ThrowIfFailed();
+  if (failed()) throw CommError(Failure());
   for (GroupRank peer = 0; peer < group_.size(); ++peer) {
     if (LeftCleanly(peer)) FailWithout(activity, {peer});
   }
 }
 
-bool Monitor::WatchPeers(const Activity& activity, Awaited awaited,
-                         const std::function<bool()>& ready) {
-  std::vector<GroupRank> gone = Missing(activity.channel, awaited);
+void Monitor::RequirePresent(const Activity& activity, GroupRank peer) {
+  if (IsGone(peer)) FailWithout(activity, {peer});
+}
+
+bool Monitor::WatchPeers(Wait& wait) {
+  const Awaited awaited = wait.awaited_;
+  std::vector<GroupRank> gone = Missing(wait.activity_.channel, awaited);
   const bool some_remain = std::erase_if(gone, [&](GroupRank peer) { return !IsGone(peer); }) != 0;
   const bool anyone_will_do = awaited.round == 0 && awaited.peer == kAnySource;
   if (gone.empty() ||
@@ -151,31 +167,37 @@ bool Monitor::WatchPeers(const Activity& activity, Awaited awaited,
     return false;
   }
   // A peer may have done its part just before it went.
-  if (ready()) return true;
-  FailWithout(activity, gone);
+  if (wait.IsOver()) return true;
+  FailWithout(wait.activity_, gone);
 }
 
-void Monitor::WatchOtherHosts(const Activity& activity, Clock::time_point start) {
-  const bool is_overdue = Clock::now() - start > tuning::kLostRankGrace;
+void Monitor::WatchOtherHosts(const Wait& wait) {
+  const Activity& activity = wait.activity_;
+  const bool is_overdue = Clock::now() - wait.start_ > tuning::kLostRankGrace;
   std::vector<GroupRank> gone;
   for (GroupRank peer = 0; peer < group_.size(); ++peer) {
-    if (group_.IsLocal(peer) || !IsGone(peer)) continue;
+    if (group_.IsLocal(peer)) continue;
     if (LeftCleanly(peer) ? session_->Entered(peer, activity.channel) < activity.sequence
-                          : is_overdue) {
+                          : is_overdue && IsGone(peer)) {
       gone.push_back(peer);
     }
   }
   if (!gone.empty()) FailWithout(activity, gone);
 }
 
-std::string Monitor::ExplainTimeout(const Activity& activity, Awaited awaited) {
+std::optional<std::string> Monitor::ExplainTimeout(Wait& wait) {
+  const Activity& activity = wait.activity_;
   if (!session_ || IsPointToPoint(activity.summary->kind)) {
-    return Cat(group_.Mention(Missing(activity.channel, awaited)), " never arrived");
+    return Cat(group_.Mention(Missing(activity.channel, wait.awaited_)), " never arrived");
   }
   // The rank that this one waits for may itself be waiting, so ask who holds them up.
-  const std::vector<GroupRank> silent = session_->AskEveryone(activity.channel);
-  if (!silent.empty()) {
-    return Cat(group_.Mention(silent), awaited.gathering
+  if (wait.asked_ == Clock::time_point()) {
+    wait.asked_ = Clock::now();
+    session_->Ask(activity.channel);
+  }
+  if (const std::vector<GroupRank> silent = session_->Silent(activity.channel); !silent.empty()) {
+    if (Clock::now() - wait.asked_ < tuning::kReplyTimeout) return std::nullopt;
+    return Cat(group_.Mention(silent), wait.awaited_.gathering
                                            ? " never arrived"
                                            : " stopped answering in the middle of the call");
   }
@@ -189,54 +211,88 @@ std::string Monitor::ExplainTimeout(const Activity& activity, Awaited awaited) {
   return Cat(group_.Mention(absent), " never arrived");
 }
 
-void Monitor::CheckDeadline(const Activity& activity, Awaited awaited, Clock::time_point start) {
-  const std::chrono::milliseconds limit = activity.timeout.value_or(timeout());
-  if (std::chrono::duration<double>(Clock::now() - start) <= limit) return;
-  Fail(activity,
-       Cat("timed out after ", limit.count(), " ms; ", ExplainTimeout(activity, awaited)));
+bool Monitor::WatchIfDue(Wait& wait) {
+  const Clock::time_point now = Clock::now();
+  // Not has_left_, which is set before peers can know that this wait may end.
+  if (failed() || LeftCleanly(group_.rank)) {
+    // What a peer did before it failed the group still counts.
+    if (wait.IsOver()) return true;
+    if (wait.saw_failure_ == Clock::time_point()) wait.saw_failure_ = now;
+    const bool lingers = wait.awaited_.lingers && !is_closed_here();
+    if (lingers && now - wait.saw_failure_ < tuning::kReplyTimeout) return false;
+    throw CommError(Failure());
+  }
+  if (now < wait.next_watch_) return false;
+  wait.next_watch_ = now + tuning::kWatchInterval;
+  if (WatchPeers(wait)) return true;
+  if (wait.awaited_.gathering) WatchOtherHosts(wait);
+  if (wait.interrupts_.Interrupted()) Fail(wait.activity_, "it was interrupted");
+  const std::chrono::milliseconds limit = wait.activity_.timeout.value_or(timeout());
+  if (std::chrono::duration<double>(now - wait.start_) <= limit) return false;
+  // This process may have been stopped since it last looked.
+  if (wait.IsOver()) return true;
+  if (const auto cause = ExplainTimeout(wait)) {
+    Fail(wait.activity_, Cat("timed out after ", limit.count(), " ms; ", *cause));
+  }
+  return false;
 }
 
-void Monitor::WaitLong(SharedCondition& wakeup, const Activity& activity, Awaited awaited,
-                       const std::function<bool()>& ready) {
-  const Clock::time_point start = Clock::now();
-  const InterruptWatch interrupts;
+bool Monitor::PollWire() {
+  if (!network_) return false;
+  progress_.NoteWirePolled();
+  return network_->Progress();
+}
+
+bool Monitor::Spin(Wait& wait, Clock::time_point until) {
   // Yielding to an unrelated program loses a whole time slice, whereas a sleeper is woken ahead of
   // it. So only ranks that take turns on a core yield.
-  const bool yields = spins_ == 0;
-  // Across hosts, the network's threads have better use for the core, and a round is long.
-  while (!network_ && Clock::now() - start < (yields ? tuning::kYieldTime : tuning::kSpinTime)) {
-    if (ready()) return;
-    if (yields) sched_yield();
-  }
-  while (!wakeup.WaitUnless(ready)) {
-    if (ready()) return;
-    // Not has_left_, which is set before peers can know that this wait may end.
-    if (failed() || LeftCleanly(group_.rank)) {
-      // What a peer did before it failed the group still counts.
-      if (ready()) return;
-      throw CommError(Failure());
+  const auto patience = spins() ? tuning::kSpinTime : tuning::kYieldTime;
+  for (Clock::time_point now = Clock::now(), moved = now;
+       now - moved < patience && now < std::min(until, wait.next_watch_); now = Clock::now()) {
+    const bool has_moved = PollWire();
+    if (wait.IsOver()) return true;
+    if (has_moved) {
+      moved = now;
+    } else if (!spins()) {
+      sched_yield();
     }
-    if (WatchPeers(activity, awaited, ready)) return;
-    if (awaited.gathering) WatchOtherHosts(activity, start);
-    if (interrupts.Interrupted()) Fail(activity, "it was interrupted");
-    CheckDeadline(activity, awaited, start);
   }
+  return false;
 }
 
-void Monitor::Await(Passage& passage, const Activity& activity, bool gathering) {
-  const Clock::time_point start = Clock::now();
-  const InterruptWatch interrupts;
-  // A transfer may have ended just before its connection, and an interruption can hide that.
-  int last_chances = 2;
-  while (!session_->Await(passage)) {
-    const bool is_hopeless = session_->IsRefused(passage) ||
-                             (network_->IsLost(passage.operation.peer) && last_chances-- == 0);
-    if (failed() || has_left_) throw CommError(Failure());
-    if (is_hopeless) FailWithout(activity, {passage.peer});
-    if (gathering) WatchOtherHosts(activity, start);
-    if (interrupts.Interrupted()) Fail(activity, "it was interrupted");
-    CheckDeadline(activity, {.peer = passage.peer, .gathering = gathering}, start);
+bool Monitor::Sleep(Wait& wait, Clock::time_point until) {
+  const auto time = std::min(until, wait.next_watch_) - Clock::now();
+  if (time <= time.zero()) return wait.IsOver();
+  const ProgressThread::WireSleeper sleeper(network_ ? &progress_ : nullptr);
+  return ConditionOf(wait.signal_, wait.activity_.channel)
+             .WaitUnless([&] { return wait.IsOver(); }, time) ||
+         wait.IsOver();
+}
+
+bool Monitor::Block(Wait& wait, Clock::time_point until) {
+  for (int spins = until == kAtOnce ? 0 : spins_; spins > 0; --spins) {
+    if (wait.IsOver()) return true;
+    __builtin_ia32_pause();
   }
+  wait.StartClock();
+  if (until == kAtOnce) return wait.IsOver() || WatchIfDue(wait);
+  if (Spin(wait, until)) return true;
+  while (!WatchIfDue(wait)) {
+    if (Clock::now() >= until) return false;
+    if (failed()) wait.next_watch_ = Clock::now() + tuning::kWatchInterval;  // it lingers
+    if (Sleep(wait, until)) break;
+  }
+  return true;
+}
+
+SharedCondition& Monitor::ConditionOf(Signal signal, ChannelId channel) const {
+  return signal == Signal::kRound ? segment_.control().round_complete[Index(channel)]
+                                  : segment_.state(group_.rank).wakeup;
+}
+
+void Monitor::Listen(Signal signal, ChannelId channel, bool listens) {
+  segment_.state(group_.rank).is_listening = listens;
+  ConditionOf(signal, channel).CountListeners(listens ? 1 : -1);
 }
 
 }  // namespace xla_coll::comm

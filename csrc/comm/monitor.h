@@ -3,34 +3,17 @@
 #pragma once
 
 #include <chrono>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 
-#include "comm/diagnostics/summary.h"
 #include "comm/net/session.h"
+#include "comm/progress/progress_thread.h"
+#include "comm/progress/wait.h"
 #include "comm/shm/segment.h"
 
 namespace xla_coll::comm {
-
-// The call on whose behalf a thread waits.
-struct Activity {
-  ChannelId channel;
-  uint64_t sequence;  // counted from 1 in each channel, for collectives, sends and receives apart
-  const Summary* summary;
-  // Without one, the group's applies, as it is at any moment of the wait.
-  std::optional<std::chrono::milliseconds> timeout;
-};
-
-// Whom a wait is for: all who have not posted `round`, or else `peer`, which may be kAnySource.
-struct Awaited {
-  uint64_t round = 0;
-  GroupRank peer = kAnySource;
-  // Whether it lasts until all ranks of all hosts have come to the call.
-  bool gathering = false;
-};
 
 class Monitor {
  public:
@@ -50,15 +33,15 @@ class Monitor {
   bool has_left() const { return has_left_; }
 
   bool failed() const { return segment_.control().failed_by.load(std::memory_order_acquire) != 0; }
-  // Throws CommError with the group's first failure, if it has one.
-  void ThrowIfFailed() const {
-    if (failed()) throw CommError(Failure());
+  // Whether this rank has left or aborted the group, as each of its failed calls does.
+  bool is_closed_here() const { return aborted_here_ || has_left_; }
+  // Throws CommError if such a call cannot start. Until the group is closed here, a receive can
+  // still take a message that has reached this rank.
+  void ThrowIfUnusable(Kind kind) const {
+    if (is_closed_here() || (kind != Kind::kRecv && failed())) throw CommError(Failure());
   }
-  // The same, but only once this rank has aborted the group, as each of its failed calls does.
-  void ThrowIfAbortedHere() const {
-    if (aborted_here_) throw CommError(Failure());
-  }
-  std::string Failure() const;
+  // The group's first failure, and where this rank's trace is. The first call writes that.
+  std::string Report();
 
   // Fails the group on all its ranks, unless it has failed already.
   void Abort(const std::string& cause);
@@ -67,56 +50,66 @@ class Monitor {
 
   // For a group on one host. Throws CommError if it has failed, or if a rank has left it.
   void RequireAllPresent(const Activity& activity);
-
-  // Makes waits give up the core, for when a peer or a network thread may need it to make progress.
-  void YieldInsteadOfSpinning() { spins_ = 0; }
-
+  // Fails the group if the peer is known to be gone.
+  void RequirePresent(const Activity& activity, GroupRank peer);
   // Whether the peer will receive nothing more.
   bool HasStoppedReceiving(GroupRank peer) const;
   // Whether it said so itself. Unlike the above, this takes no system call.
   bool LeftCleanly(GroupRank peer) const;
 
-  // Returns once `ready` has returned true. It may have effects, and is not called after that.
-  template <typename Ready>
-  void Wait(SharedCondition& wakeup, const Activity& activity, Awaited awaited,
-            const Ready& ready) {
-    for (int spins = spins_; spins > 0; --spins) {
-      if (ready()) return;
-      __builtin_ia32_pause();
-    }
-    WaitLong(wakeup, activity, awaited, std::cref(ready));
+  // Makes waits give up the core, for when a peer may need it to make progress.
+  void YieldInsteadOfSpinning() { spins_ = 0; }
+  bool spins() const { return spins_ != 0; }
+
+  // Returns whether the wait was over by `until`. Like WatchIfDue, it throws CommError if the wait
+  // will never be.
+  bool Block(Wait& wait, Clock::time_point until = kForever);
+  // The same for the wait at which the activity's task is suspended, which then goes on.
+  bool Resume(const Activity& activity, Clock::time_point until) {
+    Wait& wait = *activity.suspended;
+    if (!Block(wait, until)) return false;
+    wait.task_.resume();
+    return true;
   }
+  // Now and then looks at the peers, Ctrl-C and the deadline of a wait whose clock runs. Returns
+  // true if the wait turns out to be over.
+  bool WatchIfDue(Wait& wait);
 
-  // Returns once the passage has succeeded. `gathering` is as in Awaited.
-  void Await(Passage& passage, const Activity& activity, bool gathering);
-
-  // Returns false while waiting can go on, and true if `ready` holds despite a lost peer.
-  // Otherwise fails the group, and throws CommError.
-  bool WatchPeers(const Activity& activity, Awaited awaited, const std::function<bool()>& ready);
-  // Fails the group if the activity's timeout has passed since `start`.
-  void CheckDeadline(const Activity& activity, Awaited awaited,
-                     std::chrono::steady_clock::time_point start);
+  // Returns whether anything was sent or received.
+  bool PollWire();
+  // Has the progress thread woken by that signal, or no longer.
+  void Listen(Signal signal, ChannelId channel, bool listens);
+  void NotifyOwn() { Segment::Notify(segment_.state(group_.rank)); }
 
  private:
-  void WaitLong(SharedCondition& wakeup, const Activity& activity, Awaited awaited,
-                const std::function<bool()>& ready);
+  SharedCondition& ConditionOf(Signal signal, ChannelId channel) const;
+  // Returns false when it is time to sleep, or at `until`.
+  bool Spin(Wait& wait, Clock::time_point until);
+  bool Sleep(Wait& wait, Clock::time_point until);
+  std::string Failure() const;
   bool Record(const std::string& cause);
   std::vector<GroupRank> Missing(ChannelId channel, Awaited awaited) const;
   bool IsGone(GroupRank peer) const;
   [[noreturn]] void FailWithout(const Activity& activity, const std::vector<GroupRank>& gone);
+  // Returns true if the wait is over although a peer is lost.
+  bool WatchPeers(Wait& wait);
   // Fails the group if a rank on another host will never come to the call.
-  void WatchOtherHosts(const Activity& activity, std::chrono::steady_clock::time_point start);
-  std::string ExplainTimeout(const Activity& activity, Awaited awaited);
+  void WatchOtherHosts(const Wait& wait);
+  // Gives nothing while ranks on other hosts have yet to answer.
+  std::optional<std::string> ExplainTimeout(Wait& wait);
 
   const GroupInfo& group_;
   const Segment& segment_;
+  ProgressThread& progress_ = ProgressThread::Get();
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<bool> has_left_ = false;
   std::atomic<bool> aborted_here_ = false;
   int spins_ = tuning::kSpinIterations;
   std::mutex record_mutex_;
+  std::once_flag reported_;
+  std::string report_;
   std::shared_ptr<Network> network_;
-  std::shared_ptr<Session> session_;
+  std::unique_ptr<Session> session_;
 };
 
 }  // namespace xla_coll::comm

@@ -48,6 +48,14 @@ inline constexpr int kSpinIterations = 200;
 inline constexpr std::chrono::microseconds kSpinTime{200};
 inline constexpr std::chrono::microseconds kYieldTime{1000};
 inline constexpr std::chrono::milliseconds kWatchInterval{50};
+// While calls keep coming, the progress thread looks for new ones this often, and is not woken.
+inline constexpr std::chrono::microseconds kNapTime{500};
+// The caller itself starts an asynchronous collective up to the first size. From the second, it
+// wakes the progress thread at once.
+inline constexpr size_t kEagerBytes = 64 * kKiB;
+inline constexpr size_t kUrgentBytes = 4 * kMiB;
+// How many threads run callbacks, unless all of them are blocked.
+inline constexpr size_t kCallbackThreads = 4;
 // How long a rank on another host has to answer a question or a farewell.
 inline constexpr std::chrono::milliseconds kReplyTimeout{500};
 // A rank that is lost may have finished its part of a call. So a wait for other ranks goes on for

@@ -52,26 +52,12 @@ void Group::CloseAll() {
   for (const auto& group : Registry::Get().All()) static_cast<Group&>(*group).Close();
 }
 
-HostQueue& Group::queue() {
-  ThrowIfInherited();
-  return *queue_;
-}
-
-void Group::AwaitQueuedUses(const Tensors& read, const Tensors& written) {
-  if (queue().idle()) return;
-  if (const auto ticket = queue_->LastConflict(Footprint(read, written))) {
-    LaunchLazyCollectives();
-    queue_->RunThrough(*ticket);
-  }
-}
-
 void Group::Close() {
   if (inherited()) return Registry::Get().Remove(*this);
   if (closed_.exchange(true)) return;
   const auto leave = c10::make_scope_exit([&] {
-    queue_->Stop();
+    communicator()->queue(comm::ChannelId::kHost).Flush();
     Registry::Get().Remove(*this);
-    waiters_.Join();
   });
   FinishLazyCollectives();
 }

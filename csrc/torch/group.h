@@ -1,4 +1,4 @@
-// A group as the ops see it: its communicator, and the order of its host calls.
+// A group as the ops see it: its communicator, and what its lazy calls need.
 #pragma once
 
 #include <memory>
@@ -6,8 +6,6 @@
 #include <string_view>
 
 #include "comm/registry.h"
-#include "torch/host/host_queue.h"
-#include "torch/host/waiter_threads.h"
 #include "torch/lazy/posted_receives.h"
 #include "torch/lazy/replicas.h"
 
@@ -42,14 +40,7 @@ class Group final : public comm::Group {
   int world_size() const { return world_size_; }
   Role role() const { return role_; }
   Replicas& replicas() { return replicas_; }
-  // Throws CommError if the group is inherited.
-  HostQueue& queue();
-  WaiterThreads& waiters() { return waiters_; }
   PostedReceives& posted_receives() { return posted_receives_; }
-
-  // For what uses host tensors outside the queue, as sends and receives do. Waits for the queued
-  // calls that write any of these tensors, or that read one of `written`.
-  void AwaitQueuedUses(const std::vector<at::Tensor>& read, const std::vector<at::Tensor>& written);
 
   // Lets every collective and send finish, lazy ones too, and leaves the group. Receives that are
   // still waiting end with an error.
@@ -60,8 +51,6 @@ class Group final : public comm::Group {
   Role role_;
   Replicas replicas_;
   std::atomic<bool> closed_ = false;
-  std::shared_ptr<HostQueue> queue_ = std::make_shared<HostQueue>();
-  WaiterThreads waiters_;
   PostedReceives posted_receives_;
 };
 

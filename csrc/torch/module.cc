@@ -9,10 +9,11 @@
 #include "comm/process/unread_failures.h"
 #include "comm/registry.h"
 #include "comm/tuning.h"
-#include "torch/c10d/blocking_entry.h"
 #include "torch/c10d/connect.h"
 #include "torch/c10d/process_group.h"
 #include "torch/ctrl_c.h"
+#include "torch/host/byte_range.h"
+#include "torch/host/host_calls.h"
 #include "torch/lazy/bindings.h"
 #include "torch/lazy/mixed_operands.h"
 #include "torch/lazy/order.h"
@@ -58,7 +59,6 @@ void BindGroups(py::module_& module) {
           },
           "output"_a, "input"_a, "output_split_sizes"_a, "input_split_sizes"_a, "timeout"_a,
           WithoutGil());
-  AddBlockingEntries(py::type::of<ProcessGroup>());
   py::enum_<Group::Role>(module, "Role")
       .value("DEFAULT", Group::Role::kDefault)
       .value("SUBGROUP", Group::Role::kSubgroup)
@@ -121,7 +121,9 @@ void BindGroups(py::module_& module) {
   module.def(
       "protect_inputs",
       [](const std::string& group, const Tensors& inputs, const Tensors& outputs) {
-        Group::Resolve(group, "protect_inputs")->AwaitQueuedUses(inputs, {});
+        if (std::ranges::any_of(inputs, IsHostMemory)) {
+          HostCalls(*Group::Resolve(group, "protect_inputs")).Flush();
+        }
         return ProtectFromEarlierOutputs(inputs, outputs);
       },
       WithoutGil());

@@ -46,23 +46,32 @@ Channel::Channel(const GroupInfo& group, const Segment& segment, Monitor& monito
   if (group.SpansHosts()) UseLargeRounds();
 }
 
-void Channel::Run(const Plan& plan, Buffers buffers, const Activity& activity) {
+Task<> Channel::Run(const Plan& plan, Buffers buffers, const Activity& activity) {
+  const Pass& first = plan.passes[0];
+  if (plan.passes.size() > 1 || first.loan || plan.call.kind == Kind::kAllToAllRagged) {
+    return RunPasses(plan, buffers, activity);
+  }
+  return RunRounds(first, buffers, activity, IsTooLargeToCache(first), &plan);
+}
+
+Task<> Channel::RunPasses(const Plan& plan, Buffers buffers, const Activity& activity) {
   const Plan* unchecked = &plan;
   for (const Pass& pass : plan.passes) {
-    if (pass.loan && borrower_ &&
-        TryLoan(pass, *pass.loan, buffers, activity, std::exchange(unchecked, nullptr))) {
-      continue;
+    if (pass.loan && borrower_) {
+      const bool was_lent =
+          co_await TryLoan(pass, *pass.loan, buffers, activity, std::exchange(unchecked, nullptr));
+      if (was_lent) continue;
     }
-    RunRounds(pass, buffers, activity, IsTooLargeToCache(pass), std::exchange(unchecked, nullptr));
+    co_await RunRounds(pass, buffers, activity, IsTooLargeToCache(pass), std::exchange(unchecked, nullptr));
   }
   if (plan.call.kind == Kind::kAllToAllRagged) {
     const Pass rows = PrepareRaggedRows(plan.call, buffers);
-    RunRounds(rows, buffers, activity, IsTooLargeToCache(rows), nullptr);
+    co_await RunRounds(rows, buffers, activity, IsTooLargeToCache(rows), nullptr);
   }
 }
 
-void Channel::RunPass(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming) {
-  if (ranks_ > 1 || pass.reduces) return RunRounds(pass, buffers, activity, streaming, nullptr);
+Task<> Channel::RunPass(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming) {
+  if (ranks_ > 1 || pass.reduces) co_return co_await RunRounds(pass, buffers, activity, streaming, nullptr);
   // A rank that is alone on its host needs no slot.
   Cursor result(pass.receives[0], buffers);
   Cursor(pass.sends[0], buffers).Walk(result.left(), [&](std::byte* from, size_t size) {
@@ -76,7 +85,7 @@ void Channel::BeginRound() {
   segment_.FindSlots(id_, ++round_, slots_);
 }
 
-void Channel::RunRounds(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming,
+Task<> Channel::RunRounds(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming,
                         const Plan* plan) {
   const Lanes lanes(pass, ranks_, round_bytes_);
   Rewind(sends_, pass.sends, buffers);
@@ -90,7 +99,10 @@ void Channel::RunRounds(const Pass& pass, Buffers buffers, const Activity& activ
     BeginRound();
     FillSlot(pass, lanes);
     header(rank_).rounds = rounds;
-    PostAndWait(activity, std::exchange(plan, nullptr));
+    AllPosted posted = Post(activity, plan);
+    co_await posted;
+    if (plan != nullptr && !AllAgree()) co_await FailWithMismatch(*plan, activity);
+    plan = nullptr;
     for (int rank = 0; done == 0 && rank < ranks_; ++rank) {
       rounds = std::max(rounds, header(rank).rounds);
     }
@@ -103,32 +115,30 @@ void Channel::RunRounds(const Pass& pass, Buffers buffers, const Activity& activ
   if (streaming) StreamingFence();
 }
 
-bool Channel::TryLoan(const Pass& pass, const Loan& loan, Buffers buffers, const Activity& activity,
-                      const Plan* plan) {
-  if (!borrower_) return false;
+Task<bool> Channel::TryLoan(const Pass& pass, const Loan& loan, Buffers buffers,
+                            const Activity& activity, const Plan* plan) {
+  if (!borrower_) co_return false;
   Borrower& borrower = *borrower_;
   BeginRound();
   borrower.Offer(loan, buffers, slots_[rank_]);
-  PostAndWait(activity, plan);
-  if (!Borrower::AllOffer(slots_)) return false;
+  AllPosted offered = Post(activity, plan);
+  co_await offered;
+  if (plan != nullptr && !AllAgree()) co_await FailWithMismatch(*plan, activity);
+  if (!Borrower::AllOffer(slots_)) co_return false;
   const bool can_read = borrower.HoldHeaps(slots_);
   if (can_read) ReadLoan(pass, loan, buffers, borrower);
   borrower.Release();
   // A lender that has stopped waiting may have reused its buffers while they were read.
   monitor_.RequireAllPresent(activity);
-  if (AllSucceeded(can_read, activity)) return true;
-  borrower_.reset();
-  return false;
-}
 
-bool Channel::AllSucceeded(bool here, const Activity& activity) {
   BeginRound();
-  header(rank_).balance = here ? 0 : 1;
-  PostAndWait(activity);
+  header(rank_).balance = can_read ? 0 : 1;
+  AllPosted read = Post(activity);
+  co_await read;
   for (int rank = 0; rank < ranks_; ++rank) {
-    if (header(rank).balance != 0) return false;
+    if (header(rank).balance != 0) borrower_.reset();
   }
-  return true;
+  co_return borrower_.has_value();
 }
 
 void Channel::ReadLoan(const Pass& pass, const Loan& loan, Buffers buffers, Borrower& borrower) {
@@ -175,14 +185,15 @@ void Channel::FillSlot(const Pass& pass, const Lanes& lanes) {
   }
 }
 
-void Channel::PostAndWait(const Activity& activity, const Plan* plan) {
-  int next = 0;
-  const auto all_posted = [&] {
-    while (next < ranks_ && HasPosted(next)) ++next;
-    return next == ranks_;
-  };
-  SharedCondition& wakeup = segment_.control().round_complete[Index(id_)];
+bool Channel::AllPosted::IsOver() {
+  while (next_ < channel_.ranks_ && channel_.HasPosted(next_)) ++next_;
+  if (next_ != channel_.ranks_) return false;
+  // All have read the last round, so the next header can be taken from their caches meanwhile.
+  PrefetchForWriting(channel_.segment_.slot(channel_.id_, channel_.rank_, channel_.round_ + 1));
+  return true;
+}
 
+Channel::AllPosted Channel::Post(const Activity& activity, const Plan* plan) {
   SlotHeader& mine = header(rank_);
   if (plan != nullptr) {
     mine.signature = plan->summary.signature + activity.sequence;
@@ -190,15 +201,17 @@ void Channel::PostAndWait(const Activity& activity, const Plan* plan) {
   }
   mine.round = round_;
   // Only the last to post wakes the others.
-  if (wakeup.HasWaiters() && all_posted()) wakeup.NotifyAll();
-  monitor_.Wait(wakeup, activity, {.round = round_}, all_posted);
-  // All have read the last round, so the next header can be taken from their caches meanwhile.
-  PrefetchForWriting(segment_.slot(id_, rank_, round_ + 1));
+  if (segment_.control().round_complete[Index(id_)].HasWaiters() && HavePosted(0)) {
+    segment_.NotifyRound(id_);
+  }
+  return {*this, activity};
+}
 
-  if (plan == nullptr || AllAgree()) return;
-  FailWithMismatch(group_, monitor_, *plan, activity, [&](const Pass& gather, Buffers texts) {
-    RunRounds(gather, texts, activity, /*streaming=*/false, nullptr);
-  });
+Task<> Channel::FailWithMismatch(const Plan& plan, const Activity& activity) {
+  return comm::FailWithMismatch(group_, monitor_, plan, activity,
+                                [this, &activity](const Pass& gather, Buffers texts) {
+                                  return RunRounds(gather, texts, activity, false, nullptr);
+                                });
 }
 
 bool Channel::HavePosted(int first) const {
@@ -208,21 +221,23 @@ bool Channel::HavePosted(int first) const {
   return true;
 }
 
-void Channel::PostToLeader(const Activity& activity) {
+Task<> Channel::PostToLeader(const Activity& activity) {
   header(rank_).round = round_;
-  if (HavePosted(1)) segment_.state(group_.leader()).wakeup.NotifyAll();
-  monitor_.Wait(segment_.control().round_complete[Index(id_)], activity,
-                {.round = round_, .gathering = true}, [&] { return HasPosted(0); });
+  if (HavePosted(1)) Segment::Notify(segment_.state(group_.leader()));
+  Until answered(Signal::kRound, activity, {.round = round_, .gathering = true},
+                 [this] { return HasPosted(0); });
+  co_await answered;
 }
 
-void Channel::AwaitFollowers(const Activity& activity) {
-  monitor_.Wait(segment_.state(group_.leader()).wakeup, activity,
-                {.round = round_, .gathering = true}, [&] { return HavePosted(1); });
+Task<> Channel::AwaitFollowers(const Activity& activity) {
+  Until posted(Signal::kOwn, activity, {.round = round_, .gathering = true},
+               [this] { return HavePosted(1); });
+  co_await posted;
 }
 
 void Channel::PostToFollowers() {
   header(rank_).round = round_;
-  segment_.control().round_complete[Index(id_)].NotifyAll();
+  segment_.NotifyRound(id_);
 }
 
 bool Channel::AllAgree() const {

@@ -13,6 +13,7 @@
 #include "comm/algorithms/lanes.h"
 #include "comm/algorithms/plan.h"
 #include "comm/monitor.h"
+#include "comm/progress/task.h"
 
 namespace xla_coll::comm {
 
@@ -26,32 +27,45 @@ class Channel {
 
   // For a group on one host. Results may lie exactly where this rank's own part of the inputs does,
   // and otherwise overlap nothing. Throws CommError.
-  void Run(const Plan& plan, Buffers buffers, const Activity& activity);
+  Task<> Run(const Plan& plan, Buffers buffers, const Activity& activity);
 
   // For the stages of a collective that spans hosts.
-  void RunPass(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming);
+  Task<> RunPass(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming);
 
   // A round in which the leader posts last: it waits for the others, and they for it. Between
   // BeginRound and its post, a rank writes its own slot; after its wait, it reads the others'.
   void BeginRound();
-  void PostToLeader(const Activity& activity);
-  void AwaitFollowers(const Activity& activity);
+  Task<> PostToLeader(const Activity& activity);
+  Task<> AwaitFollowers(const Activity& activity);
   void PostToFollowers();
   SlotHeader& header(size_t rank) const { return *reinterpret_cast<SlotHeader*>(slots_[rank]); }
   std::byte* payload(size_t rank) const { return slots_[rank] + Segment::kPayloadOffset; }
 
  private:
+  // Is over once all ranks have posted this round.
+  class AllPosted final : public Wait {
+   public:
+    AllPosted(const Channel& channel, const Activity& activity)
+        : Wait(Signal::kRound, activity, {.round = channel.round_}), channel_(channel) {}
+    bool IsOver() override;
+
+   private:
+    const Channel& channel_;
+    int next_ = 0;
+  };
+
+  Task<> RunPasses(const Plan& plan, Buffers buffers, const Activity& activity);
   // With a plan, checks it against those of the other ranks.
-  void RunRounds(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming,
+  Task<> RunRounds(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming,
                  const Plan* plan);
   // Returns false on all ranks, unless all could lend their inputs and read the others'. The inputs
   // are then unchanged, so the pass can still run in rounds.
-  bool TryLoan(const Pass& pass, const Loan& loan, Buffers buffers, const Activity& activity,
+  Task<bool> TryLoan(const Pass& pass, const Loan& loan, Buffers buffers, const Activity& activity,
                const Plan* plan);
-  bool AllSucceeded(bool here, const Activity& activity);
   void ReadLoan(const Pass& pass, const Loan& loan, Buffers buffers, Borrower& borrower);
   void FillSlot(const Pass& pass, const Lanes& lanes);
-  void PostAndWait(const Activity& activity, const Plan* plan = nullptr);
+  AllPosted Post(const Activity& activity, const Plan* plan = nullptr);
+  Task<> FailWithMismatch(const Plan& plan, const Activity& activity);
   bool HasPosted(int rank) const { return header(rank).round.load() >= round_; }
   bool HavePosted(int first) const;
   bool AllAgree() const;

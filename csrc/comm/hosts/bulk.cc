@@ -5,6 +5,10 @@
 namespace xla_coll::comm {
 namespace {
 
+using Stage = Pipeline::Stage;
+
+const Stage kNothing = [](size_t /*segment*/) -> Task<> { co_return; };
+
 constexpr size_t DivideUp(size_t total, size_t unit) { return (total + unit - 1) / unit; }
 
 size_t Longest(const std::vector<Cursor>& cursors) {
@@ -67,7 +71,7 @@ Pass Bulk::LocalPass(Fanout fanout) const {
           std::vector<Stream>(local)};
 }
 
-void Bulk::Reduce(const Pass& pass, Buffers buffers, const Activity& activity) {
+Task<> Bulk::Reduce(const Pass& pass, Buffers buffers, const Activity& activity) {
   SetTable(buffers);
   const int here = topology_.here();
   const bool is_alone = duties_.size() == 1;
@@ -79,7 +83,7 @@ void Bulk::Reduce(const Pass& pass, Buffers buffers, const Activity& activity) {
   std::deque<std::vector<Operand>> partials;  // by segment, and then by host
 
   // In each turn, every rank here combines a chunk for one of its duties.
-  const auto reduce_here = [&](size_t turn) {
+  const auto reduce_here = [&](size_t turn) -> Task<> {
     Pass local = LocalPass(Fanout::kEach);
     for (size_t index = 0; index < duties_.size(); ++index) {
       if (turn >= duties_[index].size()) continue;
@@ -87,18 +91,18 @@ void Bulk::Reduce(const Pass& pass, Buffers buffers, const Activity& activity) {
       input.Take(std::min(cut.chunk, input.left()), local.sends[index]);
     }
     const auto is_empty = [](const Stream& stream) { return stream.bytes() == 0; };
-    if (std::ranges::all_of(local.sends, is_empty)) return;
+    if (std::ranges::all_of(local.sends, is_empty)) co_return;
     const std::span partial = pipeline_.Scratch(local.sends[index_].partial_bytes());
     local.receives = {ScratchStream(partial)};
     local.reduces = local.is_partial = true;
     local.reduction = pass.reduction;
-    channel_.RunPass(local, table_, activity, /*streaming=*/false);
+    co_await channel_.RunPass(local, table_, activity, /*streaming=*/false);
     if (turn + 1 < own_duties().size()) pipeline_.Send(own_duties()[turn], partial);
     if (turn + 1 == own_duties().size()) partials.back()[here] = {partial.data(), true};
   };
 
   Cursor expected = result;
-  const auto start = [&](size_t) {
+  const Stage start = [&](size_t) -> Task<> {
     Stream mine;
     expected.Take(std::min(cut.chunk, expected.left()), mine);
     partials.emplace_back(topology_.hosts());
@@ -111,20 +115,22 @@ void Bulk::Reduce(const Pass& pass, Buffers buffers, const Activity& activity) {
     }
     for (size_t turn = 0; turn < turns; ++turn) {
       if (!is_alone) {
-        reduce_here(turn);
+        co_await reduce_here(turn);
       } else if (const GroupRank reader = own_duties()[turn]; reader != group_.rank) {
         pipeline_.Send(reader, inputs[reader], std::min(cut.chunk, inputs[reader].left()));
       }
     }
   };
-  pipeline_.Run(cut.segments, cut.depth, activity, start, [&](size_t) {
+  const Stage finish = [&](size_t) -> Task<> {
     Fold(pass.reduction, group_.size(), partials.front(), result,
          std::min(cut.chunk, result.left()), is_alone ? &inputs[group_.rank] : nullptr, here);
     partials.pop_front();
-  });
+    co_return;
+  };
+  co_await pipeline_.Run(cut.segments, cut.depth, activity, start, finish);
 }
 
-void Bulk::AllGather(const Pass& pass, Buffers buffers, const Activity& activity) {
+Task<> Bulk::AllGather(const Pass& pass, Buffers buffers, const Activity& activity) {
   std::vector<Cursor> arriving = CursorsOf(pass.receives, buffers);
   std::vector<Cursor> sharing = arriving;
   Cursor sent(pass.sends[0], buffers);
@@ -134,19 +140,19 @@ void Bulk::AllGather(const Pass& pass, Buffers buffers, const Activity& activity
                 topology_.most() == 1 ? tuning::kMaxTransferBytes : tuning::kRelayedChunkBytes);
   const auto next = [&](const Cursor& cursor) { return std::min(cut.chunk, cursor.left()); };
 
-  const auto start = [&](size_t) {
+  const Stage start = [&](size_t) -> Task<> {
     for (const GroupRank writer : own_duties()) {
       if (writer != group_.rank)
         pipeline_.Receive(writer, arriving[writer], next(arriving[writer]));
     }
     const size_t bytes = next(sent);
-    if (bytes == 0) return;
+    if (bytes == 0) co_return;
     const std::span chunk = pipeline_.Contiguous(sent, bytes);
     for (int step = 1; step < topology_.hosts(); ++step) {
       pipeline_.Send(topology_.Counterpart(topology_.Ahead(step), group_.rank), chunk);
     }
   };
-  pipeline_.Run(cut.segments, cut.depth, activity, start, [&](size_t) {
+  const Stage finish = [&](size_t) -> Task<> {
     Pass local = LocalPass(Fanout::kAll);
     for (size_t index = 0; index < duties_.size(); ++index) {
       for (const GroupRank writer : duties_[index]) {
@@ -159,11 +165,12 @@ void Bulk::AllGather(const Pass& pass, Buffers buffers, const Activity& activity
         sharing[writer].Take(bytes, local.receives[index]);
       }
     }
-    channel_.RunPass(local, buffers, activity, streaming);
-  });
+    co_await channel_.RunPass(local, buffers, activity, streaming);
+  };
+  co_await pipeline_.Run(cut.segments, cut.depth, activity, start, finish);
 }
 
-void Bulk::Broadcast(const Pass& pass, GroupRank root, Buffers buffers, const Activity& activity) {
+Task<> Bulk::Broadcast(const Pass& pass, GroupRank root, Buffers buffers, const Activity& activity) {
   const int hosts = topology_.hosts();
   const int origin = topology_.HostOf(root);
   const int place = topology_.Ahead(-origin);  // in the chain or the tree
@@ -203,7 +210,7 @@ void Bulk::Broadcast(const Pass& pass, GroupRank root, Buffers buffers, const Ac
     });
   };
 
-  const auto spread_from_root = [&](size_t) {
+  const Stage spread_from_root = [&](size_t) -> Task<> {
     const size_t bytes = std::min(cut.chunk * rails, sharing.left());
     const Cursor segment = sharing;
     Pass local = LocalPass(Fanout::kAll);
@@ -212,30 +219,32 @@ void Bulk::Broadcast(const Pass& pass, GroupRank root, Buffers buffers, const Ac
       input.Take(bytes, local.sends[0]);
     }
     sharing.Take(bytes, local.receives[topology_.IndexOf(root)]);
-    channel_.RunPass(local, buffers, activity, streaming);
+    co_await channel_.RunPass(local, buffers, activity, streaming);
     if (group_.rank != root) forward(segment);
   };
   if (place == 0) {
-    return pipeline_.Run(cut.segments, cut.depth, activity, spread_from_root, [](size_t) {});
+    co_return co_await pipeline_.Run(cut.segments, cut.depth, activity, spread_from_root, kNothing);
   }
-  const auto start = [&](size_t) {
+  const Stage start = [&](size_t) -> Task<> {
     for_each_slice(arriving, [&](GroupRank rank, size_t rail, Cursor slice, size_t bytes) {
       if (rank == group_.rank)
         pipeline_.Receive(on_rail((place - 1) / children, rail), slice, bytes);
     });
+    co_return;
   };
-  pipeline_.Run(cut.segments, cut.depth, activity, start, [&](size_t) {
+  const Stage finish = [&](size_t) -> Task<> {
     forward(sharing);
     Pass local = LocalPass(Fanout::kAll);
     for_each_slice(sharing, [&](GroupRank rank, size_t, Cursor slice, size_t bytes) {
       slice.Take(bytes, local.receives[topology_.IndexOf(rank)]);
     });
     local.sends[0] = local.receives[index_];
-    channel_.RunPass(local, buffers, activity, streaming);
-  });
+    co_await channel_.RunPass(local, buffers, activity, streaming);
+  };
+  co_await pipeline_.Run(cut.segments, cut.depth, activity, start, finish);
 }
 
-void Bulk::Direct(const Pass& pass, Buffers buffers, const Activity& activity) {
+Task<> Bulk::Direct(const Pass& pass, Buffers buffers, const Activity& activity) {
   const int ranks = group_.size();
   std::vector<Cursor> sends = CursorsByReader(pass, ranks, buffers);
   std::vector<Cursor> receives = CursorsOf(pass.receives, buffers);
@@ -248,7 +257,7 @@ void Bulk::Direct(const Pass& pass, Buffers buffers, const Activity& activity) {
   const Cut cut(std::max({Longest(sends), Longest(receives), size_t{1}}),
                 pass.fanout == Fanout::kEach ? DivideUp(ranks, 8) : 1, tuning::kMaxTransferBytes);
 
-  const auto start = [&](size_t segment) {
+  const Stage start = [&](size_t segment) -> Task<> {
     for (int step = 1; step < ranks; ++step) {
       const GroupRank writer = (group_.rank + ranks - step) % ranks;
       pipeline_.Receive(writer, receives[writer], std::min(cut.chunk, receives[writer].left()));
@@ -258,22 +267,22 @@ void Bulk::Direct(const Pass& pass, Buffers buffers, const Activity& activity) {
       pipeline_.Send(reader, sends[reader], std::min(cut.chunk, sends[reader].left()));
     }
     // Once the wire has all that it can take, and before the first wait for it.
-    if (segment + 1 != std::min(cut.depth, cut.segments)) return;
-    channel_.RunPass(local, buffers, activity,
+    if (segment + 1 != std::min(cut.depth, cut.segments)) co_return;
+    co_await channel_.RunPass(local, buffers, activity,
                      TotalBytes(pass.receives) >= tuning::kStreamingBytes);
   };
-  pipeline_.Run(cut.segments, cut.depth, activity, start, [](size_t) {});
+  co_await pipeline_.Run(cut.segments, cut.depth, activity, start, kNothing);
 }
 
-void Bulk::AllToAll(const Pass& pass, Buffers buffers, const Activity& activity) {
+Task<> Bulk::AllToAll(const Pass& pass, Buffers buffers, const Activity& activity) {
   const size_t block = pass.sends[0].bytes();
   if (topology_.most() == 1 || block > tuning::kCollectedBlockBytes ||
       block * topology_.most() > tuning::kMaxTransferBytes) {
-    return Direct(pass, buffers, activity);
+    co_return co_await Direct(pass, buffers, activity);
   }
   SetTable(buffers);
   std::vector<Stream> from_hosts(topology_.hosts());
-  const auto start = [&](size_t) {
+  const Stage start = [&](size_t) -> Task<> {
     for (int step = 1; step < topology_.hosts(); ++step) {
       const int host = topology_.Ahead(-step);
       for (const GroupRank writer : topology_.RanksOn(host)) {
@@ -293,12 +302,12 @@ void Bulk::AllToAll(const Pass& pass, Buffers buffers, const Activity& activity)
           Piece{table_.size() - 1, DType::kU8, index * block, block, messages, message});
       local.receives[index].Append(pass.receives[topology_.local()[index]]);
     }
-    channel_.RunPass(local, table_, activity, /*streaming=*/false);
+    co_await channel_.RunPass(local, table_, activity, /*streaming=*/false);
     for (size_t turn = 0; turn < messages; ++turn) {
       pipeline_.Send(own_duties()[turn], collected.subspan(turn * message, message));
     }
   };
-  pipeline_.Run(1, 1, activity, start, [](size_t) {});
+  co_await pipeline_.Run(1, 1, activity, start, kNothing);
 }
 
 }  // namespace xla_coll::comm

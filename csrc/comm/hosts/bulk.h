@@ -18,18 +18,18 @@ class Bulk {
 
   // A pass that reduces, to each rank or to one. For each reader, its counterpart here combines
   // what this host has for it, and sends that. The reader combines the hosts.
-  void Reduce(const Pass& pass, Buffers buffers, const Activity& activity);
+  Task<> Reduce(const Pass& pass, Buffers buffers, const Activity& activity);
   // A pass in which all read what each sends. A rank sends to its counterparts, which pass it on
   // within their hosts.
-  void AllGather(const Pass& pass, Buffers buffers, const Activity& activity);
+  Task<> AllGather(const Pass& pass, Buffers buffers, const Activity& activity);
   // The same, if only `root` sends. Its slices flow along a chain or a tree of the hosts.
-  void Broadcast(const Pass& pass, GroupRank root, Buffers buffers, const Activity& activity);
+  Task<> Broadcast(const Pass& pass, GroupRank root, Buffers buffers, const Activity& activity);
   // Any pass that does not reduce, from each writer straight to each reader. Its results must not
   // overwrite what it sends to other ranks.
-  void Direct(const Pass& pass, Buffers buffers, const Activity& activity);
+  Task<> Direct(const Pass& pass, Buffers buffers, const Activity& activity);
   // A pass with streams of one size between all pairs. Where they are short, a counterpart collects
   // those of its host for a reader, and sends them as one.
-  void AllToAll(const Pass& pass, Buffers buffers, const Activity& activity);
+  Task<> AllToAll(const Pass& pass, Buffers buffers, const Activity& activity);
 
  private:
   // How a stream is cut into transfers, when a rank has `peers` for each segment.

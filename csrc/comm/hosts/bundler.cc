@@ -53,36 +53,36 @@ Bundler::Bundler(const GroupInfo& group, const Topology& topology, Channel& chan
   if (group.leader() == group.rank) router_.emplace(topology, monitor, id);
 }
 
-void Bundler::MeetLeaders(const Activity& activity) {
-  if (!router_) return;
+Task<> Bundler::MeetLeaders(const Activity& activity) {
+  if (!router_) co_return;
   parcels_.clear();
-  router_->Exchange(0, true, parcels_, activity);
-  router_->Finish(activity);
+  co_await router_->Exchange(0, true, parcels_, activity);
+  co_await router_->Finish(activity);
 }
 
-bool Bundler::Run(const Layout& layout, Buffers buffers, Check check, const Activity& activity) {
+Task<bool> Bundler::Run(const Layout& layout, Buffers buffers, Check check, const Activity& activity) {
   return router_ ? Lead(*router_, layout, buffers, check, activity)
                  : Follow(layout, buffers, check, activity);
 }
 
-bool Bundler::Follow(const Layout& layout, Buffers buffers, Check check, const Activity& activity) {
+Task<bool> Bundler::Follow(const Layout& layout, Buffers buffers, Check check, const Activity& activity) {
   const size_t index = topology_.IndexOf(group_.rank);
   channel_.BeginRound();
   Publish(layout, buffers, channel_.payload(index));
   channel_.header(index).signature = check.signature;
   channel_.header(index).balance = check.balance;
-  channel_.PostToLeader(activity);
-  if (channel_.header(0).balance != 0) return false;
+  co_await channel_.PostToLeader(activity);
+  if (channel_.header(0).balance != 0) co_return false;
 
   std::byte* next = channel_.payload(0);
   for (int host = 0; host < topology_.hosts(); ++host) {
     arrived_[host] = std::exchange(next, next + layout.ParcelBytes(host, topology_.here()));
   }
   Read(layout, buffers);
-  return true;
+  co_return true;
 }
 
-bool Bundler::Lead(Router& router, const Layout& layout, Buffers buffers, Check check,
+Task<bool> Bundler::Lead(Router& router, const Layout& layout, Buffers buffers, Check check,
                    const Activity& activity) {
   const size_t local = topology_.local().size();
   const int here = topology_.here();
@@ -93,7 +93,7 @@ bool Bundler::Lead(Router& router, const Layout& layout, Buffers buffers, Check 
   bool agreed = true;
   if (local > 1) {
     channel_.BeginRound();
-    channel_.AwaitFollowers(activity);
+    co_await channel_.AwaitFollowers(activity);
   }
   for (size_t index = 1; index < local; ++index) {
     agreed = agreed && channel_.header(index).signature == check.signature;
@@ -102,7 +102,7 @@ bool Bundler::Lead(Router& router, const Layout& layout, Buffers buffers, Check 
   parcels_.clear();
   Buffer packed = agreed ? Pack(layout, own.data()) : Buffer();
   if (check.balance != 0) parcels_.push_back({{.source = here, .balance = check.balance}});
-  agreed = router.Exchange(check.signature, agreed, parcels_, activity);
+  agreed = co_await router.Exchange(check.signature, agreed, parcels_, activity);
 
   uint64_t balance = 0;
   for (const Parcel& parcel : parcels_) {
@@ -119,10 +119,10 @@ bool Bundler::Lead(Router& router, const Layout& layout, Buffers buffers, Check 
     channel_.PostToFollowers();
   }
   if (agreed) Read(layout, buffers);
-  router.Finish(activity);
+  co_await router.Finish(activity);
   pool_.Return(std::move(packed));
   pool_.Return(std::move(own));
-  return agreed;
+  co_return agreed;
 }
 
 void Bundler::Publish(const Layout& layout, Buffers buffers, std::byte* to) const {

@@ -54,15 +54,15 @@ class Bundler {
           ChannelId id);
 
   // Returns false on all ranks, with nothing written, if their checks do not fit together.
-  bool Run(const Layout& layout, Buffers buffers, Check check, const Activity& activity);
+  Task<bool> Run(const Layout& layout, Buffers buffers, Check check, const Activity& activity);
 
   // On a leader, waits for all other leaders. It touches no slot.
-  void MeetLeaders(const Activity& activity);
+  Task<> MeetLeaders(const Activity& activity);
 
  private:
-  bool Lead(Router& router, const Layout& layout, Buffers buffers, Check check,
+  Task<bool> Lead(Router& router, const Layout& layout, Buffers buffers, Check check,
             const Activity& activity);
-  bool Follow(const Layout& layout, Buffers buffers, Check check, const Activity& activity);
+  Task<bool> Follow(const Layout& layout, Buffers buffers, Check check, const Activity& activity);
   void Publish(const Layout& layout, Buffers buffers, std::byte* to) const;
   // `own` is what the leader published. Returns the memory of the parcels.
   Buffer Pack(const Layout& layout, std::byte* own);

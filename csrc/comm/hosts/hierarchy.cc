@@ -11,7 +11,7 @@ Hierarchy::Hierarchy(const GroupInfo& group, Channel& channel, Monitor& monitor,
       bundler_(group, topology_, channel, monitor, id),
       bulk_(group, topology_, channel, monitor, id) {}
 
-bool Hierarchy::CheckAndTry(const Plan& plan, const Pass* pass, Buffers buffers,
+Task<bool> Hierarchy::CheckAndTry(const Plan& plan, const Pass* pass, Buffers buffers,
                             const Activity& activity) {
   const Call& call = plan.call;
   const bool has_one_writer = call.kind == Kind::kBroadcast || call.kind == Kind::kScatter;
@@ -22,39 +22,43 @@ bool Hierarchy::CheckAndTry(const Plan& plan, const Pass* pass, Buffers buffers,
                                         has_one_writer ? std::optional(call.peer) : std::nullopt);
   const bool fits = pass != nullptr && layout.Fits();
   const Bundler::Check check{plan.summary.signature + activity.sequence, plan.balance};
-  if (!bundler_.Run(fits ? layout : nothing, buffers, check, activity)) {
-    FailWithMismatch(group_, monitor_, plan, activity, [&](const Pass& gather, Buffers texts) {
-      bulk_.AllGather(gather, texts, activity);
-    });
-  }
-  return fits;
+  const Bundler::Layout& carried = fits ? layout : nothing;
+  const bool agree = co_await bundler_.Run(carried, buffers, check, activity);
+  if (agree) co_return fits;
+  const Task<> failure = FailWithMismatch(
+      group_, monitor_, plan, activity,
+      [&](const Pass& gather, Buffers texts) { return bulk_.AllGather(gather, texts, activity); });
+  co_await failure;
+  co_return false;
 }
 
-void Hierarchy::Run(const Plan& plan, Buffers buffers, const Activity& activity) {
+Task<> Hierarchy::Run(const Plan& plan, Buffers buffers, const Activity& activity) {
   monitor_.session()->Enter(activity.channel, activity.sequence);
+  if (plan.call.kind == Kind::kAllReduce) return AllReduce(plan, buffers, activity);
+  if (plan.call.kind == Kind::kPermute) return Permute(plan, buffers, activity);
+  return RunPass(plan, buffers, activity);
+}
+
+Task<> Hierarchy::RunPass(const Plan& plan, Buffers buffers, const Activity& activity) {
   const Call& call = plan.call;
   const Pass& pass = plan.passes[0];
-  if (call.kind == Kind::kAllReduce) return AllReduce(plan, buffers, activity);
-  if (call.kind == Kind::kPermute) return Permute(plan, buffers, activity);
-
   // No rank knows how long the streams between others are, and so whether they would fit.
-  const bool is_uneven = call.kind == Kind::kAllToAllUneven;
-  if (!CheckAndTry(plan, is_uneven ? nullptr : &pass, buffers, activity)) {
-    if (pass.reduces) {
-      bulk_.Reduce(pass, buffers, activity);
-    } else if (call.kind == Kind::kAllGather) {
-      bulk_.AllGather(pass, buffers, activity);
-    } else if (call.kind == Kind::kBroadcast) {
-      bulk_.Broadcast(pass, call.peer, buffers, activity);
-    } else if (call.kind == Kind::kAllToAll) {
-      bulk_.AllToAll(pass, buffers, activity);
-    } else {
-      bulk_.Direct(pass, buffers, activity);
-    }
-  }
+  const Pass* small = call.kind == Kind::kAllToAllUneven ? nullptr : &pass;
+  const bool has_run = co_await CheckAndTry(plan, small, buffers, activity);
+  if (!has_run) co_await MoveInBulk(call, pass, buffers, activity);
   if (call.kind == Kind::kAllToAllRagged) {
-    bulk_.Direct(PrepareRaggedRows(call, buffers), buffers, activity);
+    const Pass rows = PrepareRaggedRows(call, buffers);
+    co_await bulk_.Direct(rows, buffers, activity);
   }
+}
+
+Task<> Hierarchy::MoveInBulk(const Call& call, const Pass& pass, Buffers buffers,
+                             const Activity& activity) {
+  if (pass.reduces) return bulk_.Reduce(pass, buffers, activity);
+  if (call.kind == Kind::kAllGather) return bulk_.AllGather(pass, buffers, activity);
+  if (call.kind == Kind::kBroadcast) return bulk_.Broadcast(pass, call.peer, buffers, activity);
+  if (call.kind == Kind::kAllToAll) return bulk_.AllToAll(pass, buffers, activity);
+  return bulk_.Direct(pass, buffers, activity);
 }
 
 std::vector<Stream> Hierarchy::Shares(const Stream& whole, Buffers buffers) const {
@@ -69,35 +73,36 @@ std::vector<Stream> Hierarchy::Shares(const Stream& whole, Buffers buffers) cons
   return shares;
 }
 
-void Hierarchy::AllReduce(const Plan& plan, Buffers buffers, const Activity& activity) {
+Task<> Hierarchy::AllReduce(const Plan& plan, Buffers buffers, const Activity& activity) {
   const Pass whole = OnePassAllReduce(plan.call);
   if (Bundler::Layout(topology_, whole, std::nullopt).Fits()) {
-    CheckAndTry(plan, &whole, buffers, activity);
-    return;
+    co_await CheckAndTry(plan, &whole, buffers, activity);
+    co_return;
   }
   std::vector<Stream> shares = Shares(whole.receives[0], buffers);
   const Stream mine = shares[group_.rank];
   const Pass scatter{Fanout::kEach, 0,    Shares(whole.sends[0], buffers),
                      {mine},        true, whole.reduction};
-  if (!CheckAndTry(plan, &scatter, buffers, activity)) bulk_.Reduce(scatter, buffers, activity);
+  const bool has_run = co_await CheckAndTry(plan, &scatter, buffers, activity);
+  if (!has_run) co_await bulk_.Reduce(scatter, buffers, activity);
 
   const Pass gather{Fanout::kAll, 0, {mine}, std::move(shares)};
   if (const Bundler::Layout layout(topology_, gather, std::nullopt); layout.Fits()) {
-    bundler_.Run(layout, buffers, {}, activity);
+    co_await bundler_.Run(layout, buffers, {}, activity);
   } else {
-    bulk_.AllGather(gather, buffers, activity);
+    co_await bulk_.AllGather(gather, buffers, activity);
   }
 }
 
 // It is the one call whose results may lie where another rank's bytes are still to be read.
-void Hierarchy::Permute(const Plan& plan, Buffers buffers, const Activity& activity) {
-  CheckAndTry(plan, nullptr, buffers, activity);
+Task<> Hierarchy::Permute(const Plan& plan, Buffers buffers, const Activity& activity) {
+  co_await CheckAndTry(plan, nullptr, buffers, activity);
   const Pass& pass = plan.passes[0];
   const size_t tensors = plan.call.inputs.size();
   const bool is_in_place = std::ranges::any_of(pass.sends[0].pieces(), [&](const Piece& piece) {
     return buffers[piece.buffer] == buffers[piece.buffer + tensors];
   });
-  if (!is_in_place) return bulk_.Direct(pass, buffers, activity);
+  if (!is_in_place) co_return co_await bulk_.Direct(pass, buffers, activity);
 
   BufferPool& pool = monitor_.session()->network().pool();
   const size_t bytes = pass.sends[0].bytes();
@@ -107,7 +112,7 @@ void Hierarchy::Permute(const Plan& plan, Buffers buffers, const Activity& activ
   table.push_back(saved.data());
   Pass from_copy = pass;
   from_copy.sends = {Stream({buffers.size(), DType::kU8, 0, bytes})};
-  bulk_.Direct(from_copy, table, activity);
+  co_await bulk_.Direct(from_copy, table, activity);
   pool.Return(std::move(saved));
 }
 

@@ -12,16 +12,18 @@ class Hierarchy {
  public:
   Hierarchy(const GroupInfo& group, Channel& channel, Monitor& monitor, ChannelId id);
 
-  void MeetLeaders(const Activity& activity) { bundler_.MeetLeaders(activity); }
+  Task<> MeetLeaders(const Activity& activity) { return bundler_.MeetLeaders(activity); }
 
-  // As Channel::Run. The wire has let go of the buffers when it returns, and also when it throws.
-  void Run(const Plan& plan, Buffers buffers, const Activity& activity);
+  // As Channel::Run. The wire has let go of the buffers once the task has ended, in any way.
+  Task<> Run(const Plan& plan, Buffers buffers, const Activity& activity);
 
  private:
-  void AllReduce(const Plan& plan, Buffers buffers, const Activity& activity);
-  void Permute(const Plan& plan, Buffers buffers, const Activity& activity);
+  Task<> RunPass(const Plan& plan, Buffers buffers, const Activity& activity);
+  Task<> MoveInBulk(const Call& call, const Pass& pass, Buffers buffers, const Activity& activity);
+  Task<> AllReduce(const Plan& plan, Buffers buffers, const Activity& activity);
+  Task<> Permute(const Plan& plan, Buffers buffers, const Activity& activity);
   // Checks the call, and runs the pass in the same exchange if it fits. Returns whether it did.
-  bool CheckAndTry(const Plan& plan, const Pass* pass, Buffers buffers, const Activity& activity);
+  Task<bool> CheckAndTry(const Plan& plan, const Pass* pass, Buffers buffers, const Activity& activity);
   // For each rank, its share of a stream. Every host gets the same, however many ranks it has.
   std::vector<Stream> Shares(const Stream& whole, Buffers buffers) const;
 

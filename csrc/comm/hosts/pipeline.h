@@ -8,22 +8,22 @@
 
 #include "comm/algorithms/stream.h"
 #include "comm/monitor.h"
+#include "comm/progress/task.h"
 
 namespace xla_coll::comm {
 
 // For one thread at a time.
 class Pipeline {
  public:
-  using Stage = std::function<void(size_t segment)>;
+  using Stage = std::function<Task<>(size_t segment)>;
 
   Pipeline(Monitor& monitor, ChannelId channel)
-      : monitor_(monitor), session_(*monitor.session()), channel_(channel) {}
+      : session_(*monitor.session()), channel_(channel) {}
 
   // For each segment in turn, calls `start`; and `finish`, once the receives that it started are
-  // complete. At most `depth` segments are between the two. Returns when all transfers are
-  // complete. If it throws, it has failed the group, and the wire no longer uses any memory of the
-  // call.
-  void Run(size_t segments, size_t depth, const Activity& activity, const Stage& start,
+  // complete. At most `depth` segments are between the two. It is done when all
+  // transfers are complete. However it ends, the wire then no longer uses any memory of the call.
+  Task<> Run(size_t segments, size_t depth, const Activity& activity, const Stage& start,
            const Stage& finish);
 
   // For the stages. They move the cursor past `bytes`, and do nothing if that is 0.
@@ -44,16 +44,14 @@ class Pipeline {
   };
   struct Batch {
     std::vector<Buffer> scratch;
-    std::vector<Passage> receives;
-    std::vector<Passage> sends;
+    std::vector<Transfer> receives;
+    std::vector<Transfer> sends;
     std::vector<Detour> detours;
   };
 
-  void AwaitReceives(const Activity& activity);
-  void Retire(const Activity& activity);
-  void Settle();
+  Task<> AwaitReceives(const Activity& activity);
+  Task<> Retire(const Activity& activity);
 
-  Monitor& monitor_;
   Session& session_;
   ChannelId channel_;
   std::deque<Batch> batches_;  // the stages add to the last

@@ -2,13 +2,13 @@
 
 #include <cstring>
 
+#include "comm/hosts/completion.h"
 #include "core/limits.h"
 
 namespace xla_coll::comm {
 
 Router::Router(const Topology& topology, Monitor& monitor, ChannelId channel)
     : topology_(topology),
-      monitor_(monitor),
       session_(*monitor.session()),
       channel_(channel),
       capacity_(sizeof(Cover) + 2 * sizeof(Parcel::Label) * topology.hosts() +
@@ -26,17 +26,10 @@ Router::Router(const Topology& topology, Monitor& monitor, ChannelId channel)
   }
 }
 
-Router::~Router() {
-  for (Step& step : steps_) {
-    for (Passage& passage : step.incoming) session_.network().Abandon(std::move(passage.operation));
-    session_.network().Abandon(std::move(step.outgoing.operation));
-  }
-}
-
 void Router::Expect(Step& step, Buffer buffer) {
   step.incoming.push_back(
       session_.Receive(step.from, channel_, Lane::kBundles, buffer.First(capacity_)));
-  step.incoming.back().operation.buffer = std::move(buffer);
+  step.incoming.back().buffer = std::move(buffer);
 }
 
 void Router::Send(Step& step, Cover cover, std::vector<Parcel>& parcels) {
@@ -71,7 +64,7 @@ void Router::Send(Step& step, Cover cover, std::vector<Parcel>& parcels) {
     return parcel.label.target != Parcel::kEveryHost && goes(parcel);
   });
   step.outgoing = session_.Send(step.to, channel_, Lane::kBundles, bundle.First(bytes));
-  step.outgoing.operation.buffer = std::move(bundle);
+  step.outgoing.buffer = std::move(bundle);
 }
 
 void Router::Unpack(std::byte* bundle, std::vector<Parcel>& parcels) const {
@@ -89,7 +82,7 @@ void Router::Unpack(std::byte* bundle, std::vector<Parcel>& parcels) const {
   }
 }
 
-bool Router::Exchange(uint64_t signature, bool agreed, std::vector<Parcel>& parcels,
+Task<bool> Router::Exchange(uint64_t signature, bool agreed, std::vector<Parcel>& parcels,
                       const Activity& activity) {
   for (Step& step : steps_) {
     while (step.incoming.size() < 2) Expect(step, Buffer(capacity_));
@@ -97,25 +90,27 @@ bool Router::Exchange(uint64_t signature, bool agreed, std::vector<Parcel>& parc
   for (Step& step : steps_) {
     if (!agreed) parcels.clear();
     Send(step, {signature, 0, agreed}, parcels);
-    Passage& incoming = step.incoming.front();
-    monitor_.Await(incoming, activity, /*gathering=*/true);
-    std::byte* bundle = incoming.operation.buffer.data();
+    Transfer& incoming = step.incoming.front();
+    Completion arrived(incoming, activity, /*gathering=*/true);
+    co_await arrived;
+    std::byte* bundle = incoming.buffer.data();
     const Cover& cover = *reinterpret_cast<const Cover*>(bundle);
     agreed = agreed && cover.agreed != 0 && cover.signature == signature;
     if (agreed) Unpack(bundle, parcels);
   }
-  return agreed;
+  co_return agreed;
 }
 
-void Router::Finish(const Activity& activity) {
+Task<> Router::Finish(const Activity& activity) {
   for (Step& step : steps_) {
-    Buffer buffer = std::move(step.incoming.front().operation.buffer);
+    Buffer buffer = std::move(step.incoming.front().buffer);
     step.incoming.pop_front();
     Expect(step, std::move(buffer));
   }
   for (Step& step : steps_) {
-    monitor_.Await(step.outgoing, activity, /*gathering=*/false);
-    session_.network().Abandon(std::exchange(step.outgoing, {}).operation);
+    Completion sent(step.outgoing, activity);
+    co_await sent;
+    session_.network().pool().Return(std::move(step.outgoing.buffer));
   }
 }
 

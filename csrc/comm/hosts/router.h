@@ -10,6 +10,7 @@
 
 #include "comm/hosts/topology.h"
 #include "comm/monitor.h"
+#include "comm/progress/task.h"
 
 namespace xla_coll::comm {
 
@@ -32,16 +33,15 @@ struct Parcel {
 class Router {
  public:
   Router(const Topology& topology, Monitor& monitor, ChannelId channel);
-  ~Router();
 
   // Takes this host's parcels, and replaces them by those for this host, which last until Finish.
   // Their sizes are multiples of 16. At no step may a host hold more than tuning::kBundleBytes, or
   // two parcels for each host. Returns false, on all hosts, unless all have the same signature and
   // `agreed`.
-  bool Exchange(uint64_t signature, bool agreed, std::vector<Parcel>& parcels,
+  Task<bool> Exchange(uint64_t signature, bool agreed, std::vector<Parcel>& parcels,
                 const Activity& activity);
   // Follows each Exchange.
-  void Finish(const Activity& activity);
+  Task<> Finish(const Activity& activity);
 
  private:
   struct alignas(16) Cover {
@@ -53,8 +53,8 @@ class Router {
     int distance;
     GroupRank to, from;
     // Receives are started two calls ahead, so that a bundle need not wait to be asked for.
-    std::deque<Passage> incoming;
-    Passage outgoing;
+    std::deque<Transfer> incoming;
+    Transfer outgoing;
   };
 
   void Expect(Step& step, Buffer buffer);
@@ -62,7 +62,6 @@ class Router {
   void Unpack(std::byte* bundle, std::vector<Parcel>& parcels) const;
 
   const Topology& topology_;
-  Monitor& monitor_;
   Session& session_;
   ChannelId channel_;
   size_t capacity_;

@@ -15,8 +15,8 @@ constexpr size_t kBlockCapacity = kOverflowBlockBytes - tuning::kCacheLine;
 Pipe::Pipe(const Segment& segment, ChannelId channel, GroupRank source, GroupRank target)
     : memory_(segment.memory()),
       place_(segment.pipe(channel, source, target)),
-      source_wakeup_(segment.state(source).wakeup),
-      target_wakeup_(segment.state(target).wakeup) {}
+      source_(segment.state(source)),
+      target_(segment.state(target)) {}
 
 std::span<std::byte> Pipe::InRing(uint64_t position) const {
   return std::span(place_.ring, tuning::kRingBytes).subspan(position % tuning::kRingBytes);

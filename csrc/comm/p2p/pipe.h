@@ -43,10 +43,10 @@ class Pipe {
   PipeState& state() const { return *place_.state; }
 
   // Calls visit(address, size) on `bytes` from `position` on, a step at a time. After each step it
-  // moves `position` and notifies `wakeup`, so that the other end works meanwhile. at(position)
+  // moves `position` and notifies the other end, so that it works meanwhile. at(position)
   // gives the bytes that are contiguous from there.
   template <typename At, typename Visit>
-  static void Walk(std::atomic<uint64_t>& position, size_t bytes, SharedCondition& wakeup,
+  static void Walk(std::atomic<uint64_t>& position, size_t bytes, RankState& other_end,
                    const At& at, const Visit& visit);
   template <typename Fill>
   size_t WriteToRing(size_t limit, const Fill& fill);
@@ -58,8 +58,8 @@ class Pipe {
 
   const SharedMemory& memory_;
   PipePlace place_;
-  SharedCondition& source_wakeup_;
-  SharedCondition& target_wakeup_;
+  RankState& source_;
+  RankState& target_;
   bool ring_is_reserved_ = false;
 
   // The block of the overflow that this end is in, and the position of its first byte.
@@ -77,7 +77,7 @@ class Pipe {
 };
 
 template <typename At, typename Visit>
-void Pipe::Walk(std::atomic<uint64_t>& position, size_t bytes, SharedCondition& wakeup,
+void Pipe::Walk(std::atomic<uint64_t>& position, size_t bytes, RankState& other_end,
                 const At& at, const Visit& visit) {
   uint64_t next = position.load(std::memory_order_relaxed);
   for (const uint64_t end = next + bytes; next < end;) {
@@ -85,7 +85,7 @@ void Pipe::Walk(std::atomic<uint64_t>& position, size_t bytes, SharedCondition& 
     const size_t size = std::min({end - next, tuning::kRingStepBytes, run.size()});
     visit(run.data(), size);
     position = next += size;
-    wakeup.NotifyAll();
+    Segment::Notify(other_end);
   }
 }
 
@@ -93,7 +93,7 @@ template <typename Fill>
 size_t Pipe::WriteToRing(size_t limit, const Fill& fill) {
   if (overflow_bytes() != 0) return 0;
   const size_t bytes = std::min(limit, tuning::kRingBytes - state().ring.Unread());
-  Walk(state().ring.written, bytes, target_wakeup_, [&](uint64_t at) { return InRing(at); }, fill);
+  Walk(state().ring.written, bytes, target_, [&](uint64_t at) { return InRing(at); }, fill);
   return bytes;
 }
 
@@ -117,7 +117,7 @@ void Pipe::Write(size_t bytes, const Fill& fill) {
   }
   if (overflow_bytes() == 0) state().overflow_origin = state().overflow.written.load();
   const auto at = [&](uint64_t position) { return InOverflow(position, /*writing=*/true); };
-  Walk(state().overflow.written, bytes, target_wakeup_, at, fill);
+  Walk(state().overflow.written, bytes, target_, at, fill);
 }
 
 template <typename Take>
@@ -126,9 +126,9 @@ size_t Pipe::Read(size_t limit, const Take& take) {
   const size_t in_overflow = overflow_bytes();
   const size_t from_ring = std::min(limit, state().ring.Unread());
   const size_t from_overflow = std::min(limit - from_ring, in_overflow);
-  Walk(state().ring.read, from_ring, source_wakeup_, [&](uint64_t at) { return InRing(at); }, take);
+  Walk(state().ring.read, from_ring, source_, [&](uint64_t at) { return InRing(at); }, take);
   const auto at = [&](uint64_t position) { return InOverflow(position, /*writing=*/false); };
-  Walk(state().overflow.read, from_overflow, source_wakeup_, at, take);
+  Walk(state().overflow.read, from_overflow, source_, at, take);
   return from_ring + from_overflow;
 }
 

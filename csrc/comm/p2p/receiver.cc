@@ -5,13 +5,11 @@
 namespace xla_coll::comm {
 namespace {
 
-bool Expects(const Receive& receive, GroupRank source) {
-  return receive.plan->call.peer == source || receive.plan->call.peer == kAnySource;
-}
+constexpr int64_t kAnyTag = INT64_MIN;
 
 // Portable HLO has no tags, so its receives take messages in order.
-bool Matches(const Receive& receive, GroupRank source, int tag) {
-  return Expects(receive, source) && (receive.plan->call.tag == tag || receive.plan->origin);
+int64_t TagOf(const Request& receive) {
+  return receive.plan().origin ? kAnyTag : receive.plan().call.tag;
 }
 
 }  // namespace
@@ -22,62 +20,81 @@ Receiver::Receiver(const GroupInfo& group, const Segment& segment, Monitor& moni
       segment_(segment),
       monitor_(monitor),
       channel_(channel),
-      inboxes_(group.size()) {}
+      inboxes_(group.size()),
+      for_each_(group.size()) {}
 
-void Receiver::Post(const std::shared_ptr<Receive>& receive) {
+void Receiver::Post(Request& receive) {
+  const std::lock_guard lock(new_mutex_);
+  new_.push_back(&receive);
+  has_new_ = true;
+}
+
+bool Receiver::Progress(std::vector<Request*>& over) {
   const std::lock_guard lock(mutex_);
-  const auto early = std::ranges::find_if(unexpected_, [&](const UnexpectedMessage& message) {
-    return Matches(*receive, message.source, message.envelope.tag);
-  });
-  if (early == unexpected_.end()) {
-    posted_.push_back(receive);
-  } else {
-    Complete(*receive, *early);
-    unexpected_.erase(early);
-  }
-}
-
-bool Receiver::Test(const Receive& receive) {
-  const auto done = [&] {
-    while (!receive.done && Progress()) {
-    }
-    return receive.done.load();
-  };
-  const Awaited awaited{.peer = receive.plan->call.peer};
-  const bool had_failed = monitor_.failed();
-  if (done()) return true;
-  if (had_failed) monitor_.ThrowIfFailed();
-  if (monitor_.WatchPeers(receive.activity, awaited, done)) return true;
-  std::chrono::steady_clock::time_point never;
-  receive.first_tested.compare_exchange_strong(never, std::chrono::steady_clock::now());
-  monitor_.CheckDeadline(receive.activity, awaited, receive.first_tested);
-  return false;
-}
-
-void Receiver::Wait(const Receive& receive, const Activity& activity) {
-  const Awaited awaited{.peer = receive.plan->call.peer};
-  const auto start = std::chrono::steady_clock::now();
-  while (!receive.done) {
-    monitor_.Wait(segment_.state(group_.rank).wakeup, activity, awaited,
-                  [&] { return Progress() || receive.done; });
-    // Any message ends that wait, so a steady flow of others would put off its deadline.
-    if (!receive.done) monitor_.CheckDeadline(activity, awaited, start);
-  }
-}
-
-// Returns whether anything arrived.
-bool Receiver::Progress() {
-  const std::lock_guard lock(mutex_);
-  // A receive that ended in a failure may have given up its buffers.
-  monitor_.ThrowIfAbortedHere();
-  bool moved = false;
+  if (is_closed_) return false;
+  bool moved = has_new_ && MatchNewReceives(over);
   for (GroupRank source = 0; source < group_.size(); ++source) {
-    const auto wanted = [&](const auto& receive) { return Expects(*receive, source); };
-    if (inboxes_[source].receive || std::ranges::any_of(posted_, wanted)) {
-      moved |= ProgressFrom(source);
+    if (inboxes_[source].receive != nullptr || for_each_[source] != 0 || for_any_ != 0) {
+      moved |= ProgressFrom(source, over);
     }
   }
   return moved;
+}
+
+void Receiver::TakeAll(std::vector<Request*>& over) {
+  const std::scoped_lock lock(mutex_, new_mutex_);
+  is_closed_ = true;
+  const auto take = [&](Request*& receive) {
+    if (receive != nullptr) over.push_back(std::exchange(receive, nullptr));
+  };
+  for (Inbox& inbox : inboxes_) take(inbox.receive);
+  for (auto& [key, receive] : std::exchange(posted_, {})) take(receive);
+  for (Request*& receive : std::exchange(unmatched_, {})) take(receive);
+  for (Request*& receive : std::exchange(new_, {})) take(receive);
+}
+
+bool Receiver::MatchNewReceives(std::vector<Request*>& over) {
+  {
+    const std::lock_guard lock(new_mutex_);
+    unmatched_.swap(new_);
+    has_new_ = false;
+  }
+  const size_t before = over.size();
+  for (Request*& receive : unmatched_) {
+    if (const auto early = FirstUnexpected(*receive); early != unexpected_.end()) {
+      Complete(*receive, early->second);
+      unexpected_.erase(early);
+      over.push_back(receive);
+    } else {
+      const GroupRank source = receive->plan().call.peer;
+      posted_.emplace(Key(source, TagOf(*receive), ++count_), receive);
+      ++PostedFor(source);
+    }
+    receive = nullptr;
+  }
+  unmatched_.clear();
+  return over.size() != before;
+}
+
+// It looks at the oldest message of each source and tag that the receive could take.
+std::map<Receiver::Key, Receiver::Message>::iterator Receiver::FirstUnexpected(
+    const Request& receive) {
+  const GroupRank peer = receive.plan().call.peer;
+  const int64_t wanted = TagOf(receive);
+  auto first = unexpected_.end();
+  auto each = unexpected_.lower_bound({peer == kAnySource ? 0 : peer, wanted, 0});
+  while (each != unexpected_.end()) {
+    const auto [source, tag, number] = each->first;
+    if (peer != kAnySource && source != peer) break;
+    if ((wanted == kAnyTag || tag == wanted) &&
+        (first == unexpected_.end() || number < std::get<2>(first->first))) {
+      first = each;
+    }
+    const bool stays = wanted == kAnyTag || tag < wanted;
+    each = unexpected_.lower_bound(stays ? Key(source, std::max(wanted, tag + 1), 0)
+                                         : Key(source + 1, wanted, 0));
+  }
+  return first;
 }
 
 template <typename Take>
@@ -89,9 +106,9 @@ size_t Receiver::Pull(GroupRank source, size_t limit, const Take& take) {
       .first->second.Read(limit, take);
 }
 
-bool Receiver::ProgressFrom(GroupRank source) {
+bool Receiver::ProgressFrom(GroupRank source, std::vector<Request*>& over) {
   Inbox& inbox = inboxes_[source];
-  UnexpectedMessage& message = inbox.message;
+  Message& message = inbox.message;
   size_t moved = 0;
   if (inbox.envelope_bytes < sizeof(Envelope)) {
     moved =
@@ -103,14 +120,13 @@ bool Receiver::ProgressFrom(GroupRank source) {
     if (inbox.envelope_bytes < sizeof(Envelope)) return moved != 0;
     message.source = source;
     inbox.receive = TakePosted(source, message.envelope.tag);
-    if (inbox.receive) inbox.cursor = Accept(*inbox.receive, source, message.envelope);
+    if (inbox.receive != nullptr) inbox.cursor = Accept(*inbox.receive, source, message.envelope);
   }
 
-  if (inbox.receive) {
+  if (inbox.receive != nullptr) {
     moved += Pull(source, inbox.cursor.left(),
                   [&](const std::byte* from, size_t size) { inbox.cursor.Write(from, size); });
     if (inbox.cursor.left() != 0) return moved != 0;
-    inbox.receive->done = true;
   } else {
     moved += Pull(source, message.envelope.bytes - message.bytes.size(),
                   [&](const std::byte* from, size_t size) {
@@ -118,29 +134,40 @@ bool Receiver::ProgressFrom(GroupRank source) {
                   });
     if (message.bytes.size() < message.envelope.bytes) return moved != 0;
     // Its receive may have been posted while it was coming in.
-    if (const auto receive = TakePosted(source, message.envelope.tag)) {
-      Complete(*receive, message);
+    inbox.receive = TakePosted(source, message.envelope.tag);
+    if (inbox.receive != nullptr) {
+      Complete(*inbox.receive, message);
     } else {
-      unexpected_.push_back(std::move(message));
+      const Key key(source, message.envelope.tag, ++count_);
+      unexpected_.emplace(key, std::move(message));
     }
   }
+  if (inbox.receive != nullptr) over.push_back(inbox.receive);
   inbox = {};
   return true;
 }
 
-std::shared_ptr<Receive> Receiver::TakePosted(GroupRank source, int tag) {
-  const auto found = std::ranges::find_if(
-      posted_, [&](const auto& receive) { return Matches(*receive, source, tag); });
-  if (found == posted_.end()) return nullptr;
-  std::shared_ptr<Receive> receive = std::move(*found);
-  posted_.erase(found);
-  return receive;
+Request* Receiver::TakePosted(GroupRank source, int tag) {
+  auto first = posted_.end();
+  for (const GroupRank from : {source, kAnySource}) {
+    if (PostedFor(from) == 0) continue;
+    for (const int64_t with : {int64_t{tag}, kAnyTag}) {
+      const auto each = posted_.lower_bound({from, with, 0});
+      if (each == posted_.end() || each->first > Key(from, with, UINT64_MAX)) continue;
+      if (first == posted_.end() || std::get<2>(each->first) < std::get<2>(first->first)) {
+        first = each;
+      }
+    }
+  }
+  if (first == posted_.end()) return nullptr;
+  --PostedFor(std::get<0>(first->first));
+  return posted_.extract(first).mapped();
 }
 
-Cursor Receiver::Accept(Receive& receive, GroupRank source, const Envelope& envelope) {
-  const Summary& expected = receive.plan->summary;
+Cursor Receiver::Accept(Request& receive, GroupRank source, const Envelope& envelope) {
+  const Summary& expected = receive.plan().summary;
   if (envelope.tag != expected.tag) {
-    monitor_.Fail(receive.activity,
+    monitor_.Fail(receive.activity(),
                   Cat("the ranks disagree: ", group_.Mention({source}), " called ", envelope,
                       " first, and in portable HLO sends and receives match in call order"));
   }
@@ -148,19 +175,18 @@ Cursor Receiver::Accept(Receive& receive, GroupRank source, const Envelope& enve
     const bool look_alike = envelope.dims == expected.dims && envelope.rank == expected.rank &&
                             envelope.dtype == expected.dtype &&
                             envelope.tensors == expected.tensors;
-    monitor_.Fail(receive.activity,
+    monitor_.Fail(receive.activity(),
                   Cat("the ranks disagree: ", group_.Mention({source}), " called ", envelope, "; ",
                       group_.Mention({group_.rank}), " called ", expected,
                       look_alike ? "; they differ in a shape or dtype that is not shown" : ""));
   }
-  receive.source = source;
-  return {receive.plan->passes[0].receives[0], receive.buffers};
+  receive.source_ = source;
+  return {receive.plan().passes[0].receives[0], receive.buffers()};
 }
 
-void Receiver::Complete(Receive& receive, const UnexpectedMessage& message) {
+void Receiver::Complete(Request& receive, const Message& message) {
   Accept(receive, message.source, message.envelope)
       .Write(message.bytes.data(), message.bytes.size());
-  receive.done = true;
 }
 
 }  // namespace xla_coll::comm

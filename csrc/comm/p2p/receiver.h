@@ -1,78 +1,80 @@
 // Matches arriving messages with receives, by source and tag, each in the order it was made.
-// Whoever waits for or tests a receive does the work; senders never depend on that.
+// Whichever thread makes progress does the work; senders never depend on that.
 #pragma once
 
-#include <atomic>
-#include <list>
 #include <map>
-#include <memory>
 #include <mutex>
+#include <tuple>
 #include <vector>
 
-#include "comm/algorithms/plan.h"
 #include "comm/monitor.h"
 #include "comm/p2p/pipe.h"
+#include "comm/queue/request.h"
 
 namespace xla_coll::comm {
 
 // What comes before the payload of a message.
 using Envelope = Summary;
 
-struct Receive {
-  std::shared_ptr<const Plan> plan;
-  std::vector<std::byte*> buffers;
-  std::shared_ptr<void> owner;  // keeps the buffers alive if the receive is abandoned
-  Activity activity{};
-  uint64_t record = 0;
-  // A series of tests has the deadline that one wait would have.
-  mutable std::atomic<std::chrono::steady_clock::time_point> first_tested{};
-
-  GroupRank source = kAnySource;  // valid once done
-  std::atomic<bool> done = false;
-};
-
+// Any thread may call.
 class Receiver {
  public:
   Receiver(const GroupInfo& group, const Segment& segment, Monitor& monitor, ChannelId channel);
 
-  void Post(const std::shared_ptr<Receive>& receive);
-  // Both throw CommError.
-  bool Test(const Receive& receive);
-  void Wait(const Receive& receive, const Activity& activity);
+  void Post(Request& receive);
+  // Appends the receives that are complete, and returns whether anything arrived. If it throws,
+  // TakeAll must follow.
+  bool Progress(std::vector<Request*>& over);
+  // Appends all other receives, and takes no more messages.
+  void TakeAll(std::vector<Request*>& over);
 
  private:
-  // A message that came before its receive.
-  struct UnexpectedMessage {
+  // A source, a tag, and a number that rises with time.
+  using Key = std::tuple<GroupRank, int64_t, uint64_t>;
+
+  struct Message {
     GroupRank source = 0;
     Envelope envelope;
     std::vector<std::byte> bytes;
   };
   // The message that is coming in from one source.
   struct Inbox {
-    UnexpectedMessage message;
+    Message message;
     size_t envelope_bytes = 0;
-    std::shared_ptr<Receive> receive;  // if null, the bytes go to `message`
+    Request* receive = nullptr;  // if null, the bytes go to `message`
     Cursor cursor;
   };
 
-  bool Progress();
-  bool ProgressFrom(GroupRank source);
+  bool MatchNewReceives(std::vector<Request*>& over);
+  std::map<Key, Message>::iterator FirstUnexpected(const Request& receive);
+  bool ProgressFrom(GroupRank source, std::vector<Request*>& over);
   template <typename Take>
   size_t Pull(GroupRank source, size_t limit, const Take& take);
-  std::shared_ptr<Receive> TakePosted(GroupRank source, int tag);
-  Cursor Accept(Receive& receive, GroupRank source, const Envelope& envelope);
-  void Complete(Receive& receive, const UnexpectedMessage& message);
+  Request* TakePosted(GroupRank source, int tag);
+  size_t& PostedFor(GroupRank source) { return source == kAnySource ? for_any_ : for_each_[source]; }
+  Cursor Accept(Request& receive, GroupRank source, const Envelope& envelope);
+  void Complete(Request& receive, const Message& message);
 
   const GroupInfo& group_;
   const Segment& segment_;
   Monitor& monitor_;
   ChannelId channel_;
 
+  // Posting takes only this lock, and so never waits for a copy.
+  std::mutex new_mutex_;
+  std::vector<Request*> new_;
+  std::atomic<bool> has_new_ = false;
+
   std::mutex mutex_;
+  bool is_closed_ = false;
+  std::vector<Request*> unmatched_;  // taken from `new_`; null where a receive has moved on
   std::vector<Inbox> inboxes_;
   std::map<GroupRank, Pipe> pipes_;  // from the ranks of this host
-  std::list<std::shared_ptr<Receive>> posted_;
-  std::list<UnexpectedMessage> unexpected_;
+  uint64_t count_ = 0;
+  std::map<Key, Request*> posted_;
+  std::vector<size_t> for_each_;  // how many of those name each source
+  size_t for_any_ = 0;
+  std::map<Key, Message> unexpected_;  // those that came before their receives
 };
 
 }  // namespace xla_coll::comm

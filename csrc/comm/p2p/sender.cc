@@ -2,13 +2,8 @@
 
 namespace xla_coll::comm {
 
-void Sender::FailIfGone(GroupRank peer, const Activity& activity) {
-  monitor_.WatchPeers(activity, {.peer = peer}, [] { return false; });
-}
-
 // What is left for a peer that has gone would never be read, and must not hold up other sends.
 size_t Sender::BufferedBytes() {
-  const std::lock_guard lock(mutex_);
   size_t total = 0;
   for (const auto& [rank, peer] : local_peers_) {
     const size_t bytes = peer.pipe.overflow_bytes();
@@ -17,47 +12,22 @@ size_t Sender::BufferedBytes() {
   return total;
 }
 
-template <typename Fill>
-void Sender::SendLocal(GroupRank peer, size_t bytes, const Fill& fill, const Activity& activity) {
-  monitor_.Wait(segment_.state(group_.rank).wakeup, activity, {.peer = peer},
-                [&] { return BufferedBytes() <= tuning::kMaxBufferedSendBytes; });
-  const std::lock_guard lock(mutex_);
+Pipe& Sender::PipeTo(GroupRank peer, const Activity& activity) {
   LocalPeer& local = local_peers_.try_emplace(peer, *this, peer).first->second;
-  const auto now = std::chrono::steady_clock::now();
+  const Clock::time_point now = Clock::now();
   if (monitor_.LeftCleanly(peer) || now - local.last_seen_alive > tuning::kSendWatchInterval) {
-    FailIfGone(peer, activity);
+    monitor_.RequirePresent(activity, peer);
     local.last_seen_alive = now;
   }
-  local.pipe.Write(bytes, fill);
+  return local.pipe;
 }
 
-// Bytes in a socket's buffer are lost if the connection is reset, as it may be when this process
-// dies. So only the peer's receipt will do, which its network thread gives without being asked.
-template <typename Fill>
-void Sender::SendRemote(GroupRank peer, size_t bytes, const Fill& fill, const Activity& activity) {
-  FailIfGone(peer, activity);
-  Session& session = *monitor_.session();
-  std::unique_lock lock(mutex_);
-  const uint64_t end = session.SendMessage(peer, channel_, bytes, fill);
-  lock.unlock();
-  // A peer may take the message, and end before its receipt is out.
-  const auto is_over = [&] {
-    return session.Delivered(peer, channel_) >= end || session.HasLeft(peer);
-  };
-  try {
-    monitor_.Wait(segment_.state(group_.rank).wakeup, activity, {.peer = peer}, is_over);
-  } catch (const CommError&) {
-    // News of a later failure can overtake the receipt, by way of another rank of this host.
-    monitor_.ThrowIfAbortedHere();
-    if (!AwaitReply(is_over)) throw;
-  }
-}
-
-void Sender::Send(const Plan& plan, Buffers buffers, const Activity& activity) {
+Task<> Sender::Send(Request& request) {
+  const Plan& plan = request.plan();
   const GroupRank peer = plan.call.peer;
   const bool is_local = group_.IsLocal(peer);
   std::span envelope = std::as_bytes(std::span(&plan.summary, 1));
-  Cursor payload(plan.passes[0].sends[0], buffers);
+  Cursor payload(plan.passes[0].sends[0], request.buffers());
   const size_t bytes = envelope.size() + payload.left();
   const auto fill = [&](std::byte* to, size_t size) {
     const size_t head = std::min(size, envelope.size());
@@ -68,10 +38,41 @@ void Sender::Send(const Plan& plan, Buffers buffers, const Activity& activity) {
     envelope = envelope.subspan(head);
   };
   if (is_local) {
-    SendLocal(peer, bytes, fill, activity);
+    Until room(Signal::kOwn, request.activity(), {.peer = peer},
+               [this] { return BufferedBytes() <= tuning::kMaxBufferedSendBytes; });
+    co_await room;
+    PipeTo(peer, request.activity()).Write(bytes, fill);
   } else {
-    SendRemote(peer, bytes, fill, activity);
+    monitor_.RequirePresent(request.activity(), peer);
+    request.message_end_ = monitor_.session()->SendMessage(peer, channel_, bytes, fill);
   }
+}
+
+// Bytes in a socket's buffer are lost if the connection is reset, as it may be when this process
+// dies. So only the peer's receipt will do, which its process gives without being asked.
+void Sender::AwaitReceipt(Request& request) {
+  const std::lock_guard lock(mutex_);
+  unconfirmed_[request.plan().call.peer].push_back(&request);
+}
+
+void Sender::TakeDelivered(std::vector<Request*>& over) {
+  Session* session = monitor_.session();
+  if (session == nullptr) return;
+  const std::lock_guard lock(mutex_);
+  for (auto& [peer, sends] : unconfirmed_) {
+    // A peer may take the message, and end before its receipt is out.
+    while (!sends.empty() && (session->Delivered(peer, channel_) >= sends.front()->message_end_ ||
+                              session->HasLeft(peer))) {
+      over.push_back(sends.front());
+      sends.pop_front();
+    }
+  }
+}
+
+void Sender::TakeAll(std::vector<Request*>& over) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [peer, sends] : unconfirmed_) over.insert(over.end(), sends.begin(), sends.end());
+  unconfirmed_.clear();
 }
 
 }  // namespace xla_coll::comm

@@ -2,13 +2,14 @@
 // deadlock. A message is the Summary of its call, which the receiver checks, and then the payload.
 #pragma once
 
-#include <chrono>
+#include <deque>
 #include <map>
 #include <mutex>
 
-#include "comm/algorithms/plan.h"
 #include "comm/monitor.h"
 #include "comm/p2p/pipe.h"
+#include "comm/progress/task.h"
+#include "comm/queue/request.h"
 
 namespace xla_coll::comm {
 
@@ -17,9 +18,14 @@ class Sender {
   Sender(const GroupInfo& group, const Segment& segment, Monitor& monitor, ChannelId channel)
       : group_(group), segment_(segment), monitor_(monitor), channel_(channel) {}
 
-  // When this returns, the message no longer needs this process: it is in shared memory, or with
-  // the peer on its host. Throws CommError if the peer is known to be gone.
-  void Send(const Plan& plan, Buffers buffers, const Activity& activity);
+  // For one send at a time. Once the task is done, the request's memory is no longer needed. The
+  // message is then in shared memory, or else it has an end, and its receipt must be awaited.
+  Task<> Send(Request& request);
+
+  // Any thread may call these. The last two append the requests that they give up.
+  void AwaitReceipt(Request& request);
+  void TakeDelivered(std::vector<Request*>& over);
+  void TakeAll(std::vector<Request*>& over);
 
  private:
   struct LocalPeer {
@@ -27,14 +33,11 @@ class Sender {
         : pipe(sender.segment_, sender.channel_, sender.group_.rank, peer) {}
 
     Pipe pipe;
-    std::chrono::steady_clock::time_point last_seen_alive;
+    Clock::time_point last_seen_alive;
   };
 
-  template <typename Fill>
-  void SendLocal(GroupRank peer, size_t bytes, const Fill& fill, const Activity& activity);
-  template <typename Fill>
-  void SendRemote(GroupRank peer, size_t bytes, const Fill& fill, const Activity& activity);
-  void FailIfGone(GroupRank peer, const Activity& activity);
+  // The pipe to a peer that is not known to be gone.
+  Pipe& PipeTo(GroupRank peer, const Activity& activity);
   size_t BufferedBytes();
 
   const GroupInfo& group_;
@@ -42,8 +45,10 @@ class Sender {
   Monitor& monitor_;
   ChannelId channel_;
 
-  std::mutex mutex_;
   std::map<GroupRank, LocalPeer> local_peers_;
+
+  std::mutex mutex_;
+  std::map<GroupRank, std::deque<Request*>> unconfirmed_;
 };
 
 }  // namespace xla_coll::comm

@@ -27,8 +27,8 @@ Segment::Segment(const GroupInfo& group, std::shared_ptr<SharedMemory> memory)
   memory_->Reserve(memory_->data(), layout_.slots);
 }
 
-RankState& Segment::state(GroupRank rank) const {
-  return reinterpret_cast<RankState*>(memory_->data() + layout_.states)[local_index_[rank]];
+void Segment::Ring(RankState& rank) {
+  if (rank.is_listening && rank.is_listening.exchange(false)) Doorbell::Own().Ring(rank.doorbell);
 }
 
 PipePlace Segment::pipe(ChannelId channel, GroupRank source, GroupRank target) const {

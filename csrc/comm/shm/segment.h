@@ -9,6 +9,7 @@
 #include <span>
 
 #include "comm/group_info.h"
+#include "comm/progress/doorbell.h"
 #include "comm/shm/shared_condition.h"
 #include "comm/shm/shared_memory.h"
 #include "comm/tuning.h"
@@ -28,6 +29,8 @@ struct RankState {
   std::atomic<Presence> presence;
   uint64_t process;  // equal for ranks that are threads of one process; valid once present
   cpu_set_t cores;   // those that it may use; valid once present
+  Doorbell::Address doorbell;     // of its process; valid once present
+  std::atomic<bool> is_listening;  // its progress thread sleeps, and nobody has rung since
   std::array<char, 3840> failure;
 };
 
@@ -78,8 +81,23 @@ class Segment {
   // The ranks of this host, and the index of one among them.
   size_t ranks() const { return layout_.local_ranks; }
   size_t IndexOf(GroupRank rank) const { return local_index_[rank]; }
-  RankState& state(GroupRank rank) const;
+  std::span<RankState> states() const {
+    return {reinterpret_cast<RankState*>(memory_->data() + layout_.states), ranks()};
+  }
+  RankState& state(GroupRank rank) const { return states()[IndexOf(rank)]; }
   PipePlace pipe(ChannelId channel, GroupRank source, GroupRank target) const;
+
+  // Wake whoever waits for a round of the channel, or for anything that comes for that rank.
+  void NotifyRound(ChannelId channel) const {
+    SharedCondition& condition = control().round_complete[Index(channel)];
+    condition.NotifyAll();
+    if (!condition.HasListeners()) return;
+    for (RankState& each : states()) Ring(each);
+  }
+  static void Notify(RankState& rank) {
+    rank.wakeup.NotifyAll();
+    if (rank.wakeup.HasListeners()) Ring(rank);
+  }
 
   // A slot is a SlotHeader and the payload. A rank alternates between
   // two: by the time it posts round r + 2, all have posted r + 1, so all have finished reading r.
@@ -110,6 +128,7 @@ class Segment {
     size_t states, pipe_states, slots, ring_data, total;
   };
 
+  static void Ring(RankState& rank);
   std::byte* SlotAt(ChannelId channel, size_t place, uint64_t round) const {
     return memory_->data() + layout_.slots +
            ((Index(channel) * ranks() + place) * 2 + round % 2) * layout_.slot_bytes;

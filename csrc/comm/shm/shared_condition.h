@@ -20,18 +20,22 @@ namespace xla_coll::comm {
 // wake-up is lost. While nobody waits, NotifyAll is one load.
 class alignas(tuning::kCacheLine) SharedCondition {
  public:
-  bool HasWaiters() const { return waiters_.load() != 0; }
+  bool HasWaiters() const { return waiters_.load() != 0 || HasListeners(); }
+
+  // A listener waits elsewhere, and the notifier must wake it there.
+  bool HasListeners() const { return listeners_.load() != 0; }
+  void CountListeners(int change) { listeners_ += change; }
 
   void NotifyAll() {
-    if (!HasWaiters()) return;
+    if (waiters_.load() == 0) return;
     ++notifications_;
     syscall(SYS_futex, &notifications_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 
   // Returns true if `ready` holds already. Otherwise sleeps until a notification, a signal or the
-  // next watch interval, and returns false.
+  // end of `time`, which is less than a second, and returns false.
   template <typename Ready>
-  bool WaitUnless(const Ready& ready) {
+  bool WaitUnless(const Ready& ready, std::chrono::nanoseconds time) {
     struct Waiter {
       std::atomic<uint32_t>& count;
       ~Waiter() { --count; }
@@ -40,7 +44,7 @@ class alignas(tuning::kCacheLine) SharedCondition {
     const Waiter waiter{waiters_};
     const uint32_t seen = notifications_.load();
     if (ready()) return true;
-    const timespec limit{0, std::chrono::nanoseconds(tuning::kWatchInterval).count()};
+    const timespec limit{0, time.count()};
     syscall(SYS_futex, &notifications_, FUTEX_WAIT, seen, &limit, nullptr, 0);
     return false;
   }
@@ -48,6 +52,7 @@ class alignas(tuning::kCacheLine) SharedCondition {
  private:
   std::atomic<uint32_t> notifications_;
   std::atomic<uint32_t> waiters_;
+  std::atomic<int32_t> listeners_;
 };
 
 }  // namespace xla_coll::comm

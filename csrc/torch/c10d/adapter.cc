@@ -35,7 +35,7 @@ void AddStagedInput(AdaptedCall& adapted, const at::Tensor& whole, const Tensors
   const at::Tensor flat = whole.view(-1);
   for (int64_t i = 0; i < std::ssize(parts); ++i) {
     const at::Tensor& part = parts[i];
-    adapted.staging.push_back(
+    adapted.staging.copies.push_back(
         {part, flat.narrow(0, i * distance, part.numel()).view(part.sizes())});
   }
   adapted.inputs.push_back(whole);
@@ -99,7 +99,7 @@ void AddOutputs(AdaptedCall& adapted, const Tensors& targets, const std::vector<
     }
   }
   if (std::ranges::none_of(copied, &at::Tensor::defined)) return;
-  adapted.deliver = [copied](const Tensors& results) {
+  adapted.staging.deliver = [copied](const Tensors& results) {
     for (size_t i = 0; i < copied.size(); ++i) {
       if (copied[i].defined()) copied[i].copy_(results[i].view_symint(copied[i].sym_sizes()));
     }
@@ -176,7 +176,7 @@ AdaptedCall CallAdapter::AllGatherLists(const std::vector<Tensors>& lists,
     CheckList(column, "the outputs of one input", inputs[i], true);
     adapted.outputs.push_back(at::empty_symint(JoinedSizes(inputs[i]), inputs[i].options()));
   }
-  adapted.deliver = [lists](const Tensors& results) {
+  adapted.staging.deliver = [lists](const Tensors& results) {
     for (int64_t rank = 0; rank < std::ssize(lists); ++rank) {
       for (size_t i = 0; i < results.size(); ++i) CopyPart(lists[rank][i], results[i], rank);
     }
@@ -202,7 +202,7 @@ AdaptedCall CallAdapter::Gather(const Tensors& outputs, const at::Tensor& input,
     Refuse(op_, ": outputs ", pair->first, " and ", pair->second, " overlap");
   }
   adapted.outputs = {at::empty_symint(JoinedSizes(input), input.options())};
-  adapted.deliver = [outputs](const Tensors& results) {
+  adapted.staging.deliver = [outputs](const Tensors& results) {
     for (int64_t rank = 0; rank < std::ssize(outputs); ++rank)
       CopyPart(outputs[rank], results[0], rank);
   };
@@ -224,7 +224,7 @@ AdaptedCall CallAdapter::ReduceScatterList(const at::Tensor& output, const Tenso
   for (const at::Tensor& input : inputs) largest = largest.max(input.sym_numel());
   AddPaddedInput(adapted, inputs, largest);
   adapted.outputs = {at::empty_symint({largest}, output.options())};
-  adapted.deliver = [output](const Tensors& results) {
+  adapted.staging.deliver = [output](const Tensors& results) {
     output.copy_(
         results[0].narrow_symint(0, 0, output.sym_numel()).view_symint(output.sym_sizes()));
   };
@@ -292,7 +292,7 @@ AdaptedCall CallAdapter::AllToAllSingle(const at::Tensor& output, const at::Tens
     // One concatenation is cheaper than an update of the whole output for each part.
     for (at::Tensor& part : adapted.outputs)
       part = at::empty_symint(part.sym_sizes(), part.options());
-    adapted.deliver = [output](const Tensors& results) { output.copy_(at::cat(results)); };
+    adapted.staging.deliver = [output](const Tensors& results) { output.copy_(at::cat(results)); };
   }
   return adapted;
 }

@@ -6,8 +6,6 @@
 // that does not. Sizes may therefore be symbolic.
 #pragma once
 
-#include <functional>
-
 #include "torch/host/staging.h"
 #include "torch/ops/checks.h"
 
@@ -23,11 +21,7 @@ struct AdaptedCall {
   Call call;  // without its size and its tensors, which Describe adds
   Tensors inputs;
   Tensors outputs;  // none on a rank that gets no results
-  // Moves the results from `outputs` into the caller's tensors, if those are others.
-  std::function<void(const Tensors&)> deliver;
-  // Inputs in host memory that must be joined or reshaped are copied only when the call runs, since
-  // an earlier call may yet write them. For any other tensors, `inputs` are ready as they are.
-  std::vector<StagingCopy> staging;
+  Staging staging;
 };
 
 // Adapts the calls of one rank. Throws ArgumentError, starting with `op`.

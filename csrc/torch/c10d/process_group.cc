@@ -4,8 +4,8 @@
 
 #include "torch/c10d/sparse.h"
 #include "torch/errors.h"
+#include "torch/host/host_calls.h"
 #include "torch/lazy/order.h"
-#include "torch/profiling.h"
 
 // Other backends' groups are called by torch 2.9's names, five of which later releases deprecate.
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
@@ -138,57 +138,32 @@ WorkPtr ProcessGroup::Run(const char* op, AdaptedCall adapted, Mode mode, Tensor
   const bool has_results = call.kind != Kind::kSend && WritesResults(call, rank_);
   if (!std::ranges::all_of(adapted.inputs, IsHostMemory) ||
       !std::ranges::all_of(adapted.outputs, IsHostMemory)) {
-    for (const StagingCopy& copy : adapted.staging) copy.to.copy_(copy.from);
+    for (const StagingCopy& copy : adapted.staging.copies) copy.to.copy_(copy.from);
     CallOpAs(
         op, has_results ? Form::kOut : Form::kFunctional,
         {std::move(call), group_->info().name, std::move(adapted.inputs), like, adapted.outputs});
-    if (adapted.deliver) adapted.deliver(adapted.outputs);
+    if (adapted.staging.deliver) adapted.staging.deliver(adapted.outputs);
     return CompletedWork(std::move(results));
   }
 
   Describe(call, op, adapted.inputs, like);
   if (has_results) CheckOutputs(call, op, adapted.inputs, adapted.outputs);
-  for (const StagingCopy& copy : adapted.staging) CheckMemory(op, "an input", copy.from);
-  if (adapted.deliver) {
+  for (const StagingCopy& copy : adapted.staging.copies) CheckMemory(op, "an input", copy.from);
+  if (adapted.staging.deliver) {
     for (const at::Tensor& result : results) CheckMemory(op, "an output", result);
+    adapted.staging.delivered = results;
   }
   if (adapted.inputs.empty() && call.kind != Kind::kBarrier) return CompletedWork({});
-  group_->communicator()->ThrowIfFailed();
-  const Kind kind = call.kind;
-  Footprint footprint;
-  if (kind == Kind::kSend) {
-    group_->AwaitQueuedUses(adapted.inputs, {});
-  } else if (mode.is_async) {
-    Tensors read = adapted.inputs;
-    for (const StagingCopy& copy : adapted.staging) read.push_back(copy.from);
-    const bool changes_results = has_results && (kind != Kind::kBroadcast || call.peer != rank_);
-    footprint = Footprint(read, changes_results ? results : Tensors());
+  const auto timeout =
+      mode.timeout == c10d::kUnsetTimeout ? std::nullopt : std::optional(mode.timeout);
+  if (mode.is_async) {
+    auto host = std::make_shared<HostCall>(std::move(call), rank_, std::move(adapted.inputs),
+                                           std::move(adapted.outputs), std::move(adapted.staging), timeout);
+    return Tracked(SubmittedWork(group_, std::move(host), std::move(results)));
   }
-  auto body = [group = group_, mode, outputs = adapted.deliver ? adapted.outputs : Tensors(),
-               deliver = std::move(adapted.deliver), staging = std::move(adapted.staging),
-               host = HostCall(std::move(call), rank_, std::move(adapted.inputs),
-                               adapted.outputs)]() mutable {
-    for (const StagingCopy& copy : staging) {
-      const c10::InferenceMode without_autograd;
-      const at::AutoDispatchBelowADInplaceOrView no_version_bump;
-      copy.to.copy_(copy.from);
-    }
-    host.Run(*group->communicator(),
-             mode.timeout == c10d::kUnsetTimeout ? std::nullopt : std::optional(mode.timeout));
-    if (!deliver) return;
-    const c10::InferenceMode without_autograd;
-    const at::AutoDispatchBelowADInplaceOrView no_version_bump;
-    deliver(outputs);
-  };
-  if (kind == Kind::kSend) {
-    body();
-  } else if (mode.is_async) {
-    XLA_COLL_PROFILE(kind, results);  // the profiler does not watch the queue's thread
-    return Tracked(QueuedWork(group_, std::move(body), std::move(results), std::move(footprint)));
-  } else {
-    LaunchLazyCollectives();
-    group_->queue().RunNow(std::ref(body));
-  }
+  HostCall host(std::move(call), rank_, std::move(adapted.inputs), std::move(adapted.outputs),
+                std::move(adapted.staging), timeout);
+  HostCalls(*group_).Run(host);
   return CompletedWork(std::move(results));
 }
 
@@ -360,8 +335,10 @@ WorkPtr ProcessGroup::Receive(Tensors& tensors, GroupRank source, int tag) {
     Describe(call, "recv", {}, tensors);
     CheckOutputs(call, "recv", {}, tensors);
     if (tensors.empty()) return CompletedWork({});
-    if (std::ranges::all_of(tensors, IsHostMemory))
-      return Tracked(HostReceiveWork(group_, std::move(call), tensors));
+    if (std::ranges::all_of(tensors, IsHostMemory)) {
+      auto receive = std::make_shared<HostCall>(std::move(call), rank_, Tensors(), tensors);
+      return Tracked(SubmittedWork(group_, std::move(receive), tensors));
+    }
     return Tracked(
         LazyReceiveWork(group_, {std::move(call), group_->info().name, {}, tensors, tensors}));
   });

@@ -5,7 +5,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "torch/errors.h"
-#include "torch/lazy/order.h"
+#include "torch/host/host_calls.h"
 
 namespace xla_coll::pytorch {
 namespace {
@@ -15,201 +15,90 @@ using Milliseconds = std::chrono::milliseconds;
 
 std::atomic<int> open_futures;
 
-}  // namespace
-
-// What all our handles share: the results, and a future that is made only if it is asked for.
+// A handle whose call has ended when it is waited for. Its future is made only if it is asked for.
 class ResultWork : public c10d::Work {
  public:
   explicit ResultWork(Tensors results) : results_(std::move(results)) {}
 
   Tensors result() override { return results_; }
-
-  // A caller who polls may never call wait, and would take a failed call's outputs for results.
-  bool isCompleted() override {
-    if (!has_ended()) {
-      LaunchLazyCollectives();
-      Poll();
-    }
-    return AwaitOutcome(Milliseconds(0)) && Work::wait(kNoTimeout);
-  }
-
-  bool wait(Milliseconds /*timeout*/) override {
-    AwaitOutcome(std::nullopt);
-    return Work::wait(kNoTimeout);
-  }
+  bool isCompleted() override { return wait(kNoTimeout); }
+  bool wait(Milliseconds /*timeout*/) override { return true; }
 
   c10::intrusive_ptr<Future> getFuture() override {
-    if (!has_ended()) LaunchLazyCollectives();
-    std::call_once(has_future_, [&] {
+    wait(kNoTimeout);
+    const std::lock_guard lock(mutex_);
+    if (!future_) {
       future_ = c10::make_intrusive<Future>(c10::ListType::ofTensors());
-      ++open_futures;
-      if (has_ended()) return Resolve();
-      SetFutureIsOpen(true);
-      future_->addCallback([this](Future&) { SetFutureIsOpen(false); });
-      AfterEnd([self = c10::intrusive_ptr<ResultWork>::reclaim_copy(this)] { self->Resolve(); });
-    });
+      future_->markCompleted(results_);
+    }
     return future_;
   }
 
-  // Unlike isCompleted, this neither polls nor throws.
-  bool has_ended() { return Work::isCompleted(); }
-
-  // Only the first call counts.
-  void Complete(std::exception_ptr error = nullptr) {
-    std::unique_lock lock(mutex_);
-    if (std::exchange(completed_, true)) return;
-    exception_ = std::move(error);
-    lock.unlock();
-    cv_.notify_all();
-  }
-
  protected:
-  // Waits for the call to end, and for its future to show that. Returns false at the limit.
-  bool AwaitOutcome(std::optional<Milliseconds> limit) {
-    std::unique_lock lock(mutex_);
-    const auto is_known = [&] { return completed_ && !future_is_open_; };
-    if (limit) return *limit == limit->zero() ? is_known() : cv_.wait_for(lock, *limit, is_known);
-    cv_.wait(lock, is_known);
-    return true;
-  }
-
- private:
-  // Makes what progress it can without waiting.
-  virtual void Poll() {}
-  // Has `resolve` run once the call has ended. That runs callbacks, which would swallow a
-  // KeyboardInterrupt, so it belongs on a thread of ours.
-  virtual void AfterEnd(const std::function<void()>& resolve) { resolve(); }
-
-  void Resolve() {
-    --open_futures;
-    exception_ ? future_->setError(exception_) : future_->markCompleted(results_);
-  }
-
-  void SetFutureIsOpen(bool is_open) {
-    const std::lock_guard lock(mutex_);
-    future_is_open_ = is_open;
-    cv_.notify_all();
-  }
-
-  std::once_flag has_future_;
-  bool future_is_open_ = false;
   Tensors results_;
   c10::intrusive_ptr<Future> future_;
 };
 
-namespace {
-
-// PyTorch's own groups do this for each call, so that wait_tensor finds its handle.
-WorkPtr Registered(WorkPtr work) {
-  if (c10d::allow_inflight_collective_as_graph_input()) {
-    for (const at::Tensor& result : work->result()) c10d::register_work(result, work);
-  }
-  return work;
-}
-
-std::exception_ptr ErrorOf(const std::function<void()>& body) {
-  try {
-    Translated(body);
-    return nullptr;
-  } catch (const std::exception&) {
-    return std::current_exception();
-  }
-}
-
 class HostWork final : public ResultWork {
  public:
-  HostWork(std::shared_ptr<Group> group, Tensors results)
-      : ResultWork(std::move(results)), group_(std::move(group)) {}
+  HostWork(std::shared_ptr<Group> group, std::shared_ptr<HostCall> call, Tensors results)
+      : ResultWork(std::move(results)), group_(std::move(group)), call_(std::move(call)) {}
 
-  void Submit(std::function<void()> body, Footprint footprint) {
-    const auto self = c10::intrusive_ptr<HostWork>::reclaim_copy(this);
-    ticket_ = group_->queue().Submit(
-        [self, body = std::move(body)] { self->Complete(ErrorOf(body)); }, std::move(footprint));
-  }
-
-  bool wait(Milliseconds timeout) override {
-    LaunchLazyCollectives();
-    if (timeout == kNoTimeout) {
-      Translated([&] { group_->queue().RunThrough(ticket_); });
-    } else if (!AwaitOutcome(timeout)) {
-      C10_THROW_ERROR(DistBackendError, Cat("wait timed out after ", timeout.count(),
-                                            " ms; the collective is still running"));
+  // A caller who polls may never call wait, and would take a failed call's outputs for results.
+  bool isCompleted() override {
+    if (!call_->has_ended() && !Translated([&] { return HostCalls(*group_).Test(call_); })) {
+      return false;
     }
-    return ResultWork::wait(kNoTimeout);
+    return (!has_future_ || future_->completed()) && wait(kNoTimeout);
   }
-
-  c10::intrusive_ptr<Future> getFuture() override {
-    if (!has_ended()) Poll();
-    return ResultWork::getFuture();
-  }
-
- private:
-  // A forked child has no worker that would complete the call.
-  void Poll() override {
-    Translated([&] { group_->ThrowIfInherited(); });
-  }
-
-  void AfterEnd(const std::function<void()>& resolve) override {
-    ticket_ = group_->queue().SubmitCallbacks(resolve, group_);
-  }
-
-  std::shared_ptr<Group> group_;
-  std::atomic<uint64_t> ticket_ = 0;
-};
-
-class HostReceive final : public ResultWork {
- public:
-  HostReceive(std::shared_ptr<Group> group, Call call, Tensors outputs)
-      : ResultWork(outputs),
-        group_(std::move(group)),
-        call_(std::make_shared<HostCall>(std::move(call), group_->info().rank, Tensors(),
-                                         std::move(outputs))),
-        receive_(group_->communicator()->PostReceive(comm::ChannelId::kHost, call_->plan(),
-                                                     call_->buffers(), call_)) {}
 
   bool wait(Milliseconds timeout) override {
-    LaunchLazyCollectives();
-    Await(timeout);
-    return ResultWork::wait(kNoTimeout);
+    Translated([&] {
+      const auto limit = timeout == kNoTimeout ? std::nullopt : std::optional(timeout);
+      if (!call_->has_ended() && !HostCalls(*group_).Wait(*call_, limit)) {
+        C10_THROW_ERROR(DistBackendError, Cat("wait timed out after ", timeout.count(),
+                                              " ms; the collective is still running"));
+      }
+      if (!has_future_ || future_->completed()) return;
+      HostCalls(*group_).AwaitTurn(turn_);
+      future_->wait();
+    });
+    if (const auto& failure = call_->failure()) throw GroupFailure(*failure);
+    return true;
   }
 
-  int sourceRank() const override { return receive_->source; }
+  bool isSuccess() const override { return !call_->has_ended() || !call_->failure(); }
+  std::exception_ptr exception() const override {
+    return isSuccess() ? nullptr : std::make_exception_ptr(GroupFailure(*call_->failure()));
+  }
+  int sourceRank() const override { return call_->source(); }
+
+  // Callbacks would swallow a KeyboardInterrupt, so they belong on a thread of ours.
+  c10::intrusive_ptr<Future> getFuture() override {
+    std::call_once(making_future_, [&] {
+      future_ = c10::make_intrusive<Future>(c10::ListType::ofTensors());
+      if (call_->has_ended()) return Resolve();
+      Translated([&] {
+        HostCalls calls(*group_);
+        ++open_futures;
+        turn_ = calls.Then(call_, [self = c10::intrusive_ptr<HostWork>::reclaim_copy(this)] {
+          --open_futures;
+          self->Resolve();
+        });
+      });
+      has_future_ = true;
+    });
+    return future_;
+  }
 
  private:
-  // A receive advances only while somebody waits for it, and a future has nobody who does.
-  void AfterEnd(const std::function<void()>& resolve) override {
-    group_->waiters().Start([this, resolve] {  // `resolve` holds this handle
-      Await(kNoTimeout);
-      resolve();
-    });
-  }
-
-  void Poll() override {
-    Advance([&] { return group_->communicator()->Test(*receive_); });
-  }
-
-  void Await(Milliseconds timeout) {
-    Advance([&] {
-      group_->communicator()->Wait(*receive_,
-                                   timeout == kNoTimeout ? std::nullopt : std::optional(timeout));
-      return true;
-    });
-  }
-
-  void Advance(const std::function<bool()>& step) {
-    if (has_ended()) return;
-    bool done = false;
-    std::exception_ptr error = ErrorOf([&] {
-      done = step();
-      if (done) std::call_once(finished_, [&] { call_->Finish(); });
-    });
-    if (done || error) Complete(std::move(error));
-  }
+  void Resolve() { isSuccess() ? future_->markCompleted(results_) : future_->setError(exception()); }
 
   std::shared_ptr<Group> group_;
   std::shared_ptr<HostCall> call_;
-  std::shared_ptr<comm::Receive> receive_;
-  std::once_flag finished_;
+  std::once_flag making_future_;
+  uint64_t turn_ = 0;
+  std::atomic<bool> has_future_ = false;  // that a callback thread is to complete
 };
 
 class LazyReceive final : public ResultWork {
@@ -224,13 +113,7 @@ class LazyReceive final : public ResultWork {
       Translated([&] { group_->communicator(); });  // by now, its name may be another group's
       group_->posted_receives().Place(receive_);
     }
-    Complete();
     return true;
-  }
-  bool isCompleted() override { return wait(kNoTimeout); }
-  c10::intrusive_ptr<Future> getFuture() override {
-    wait(kNoTimeout);
-    return ResultWork::getFuture();
   }
   int sourceRank() const override {
     return receive_->source.defined() ? receive_->source.cpu().item<int>()
@@ -276,22 +159,19 @@ class Combination final : public c10d::Work {
 }  // namespace
 
 WorkPtr CompletedWork(Tensors results) {
-  auto work = c10::make_intrusive<ResultWork>(std::move(results));
-  work->Complete();
+  return c10::make_intrusive<ResultWork>(std::move(results));
+}
+
+WorkPtr SubmittedWork(std::shared_ptr<Group> group, std::shared_ptr<HostCall> call,
+                      Tensors results) {
+  HostCalls(*group).Submit(call);
+  WorkPtr work =
+      c10::make_intrusive<HostWork>(std::move(group), std::move(call), std::move(results));
+  // PyTorch's own groups do this for each call, so that wait_tensor finds its handle.
+  if (c10d::allow_inflight_collective_as_graph_input()) {
+    for (const at::Tensor& result : work->result()) c10d::register_work(result, work);
+  }
   return work;
-}
-
-WorkPtr QueuedWork(std::shared_ptr<Group> group, std::function<void()> body, Tensors results,
-                   Footprint footprint) {
-  auto work = c10::make_intrusive<HostWork>(std::move(group), std::move(results));
-  work->Submit(std::move(body), std::move(footprint));
-  return Registered(std::move(work));
-}
-
-WorkPtr HostReceiveWork(std::shared_ptr<Group> group, Call call, Tensors outputs) {
-  group->AwaitQueuedUses({}, outputs);
-  return Registered(
-      c10::make_intrusive<HostReceive>(std::move(group), std::move(call), std::move(outputs)));
 }
 
 WorkPtr LazyReceiveWork(std::shared_ptr<Group> group, Request request) {

@@ -2,7 +2,6 @@
 // all launch the pending lazy calls, keep the group's timeout, and raise the call's failure.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
@@ -18,12 +17,8 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 // uses its results comes after it.
 WorkPtr CompletedWork(Tensors results);
 
-// Runs `body` in its turn on the group's queue.
-WorkPtr QueuedWork(std::shared_ptr<Group> group, std::function<void()> body, Tensors results,
-                   Footprint footprint);
-
-// Posts a receive on the host channel.
-WorkPtr HostReceiveWork(std::shared_ptr<Group> group, Call call, Tensors outputs);
+// Submits the call. `results` are those of the handle.
+WorkPtr SubmittedWork(std::shared_ptr<Group> group, std::shared_ptr<HostCall> call, Tensors results);
 
 // Posts a receive into XLA tensors.
 WorkPtr LazyReceiveWork(std::shared_ptr<Group> group, Request request);

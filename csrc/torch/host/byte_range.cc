@@ -1,6 +1,6 @@
 #include "torch/host/byte_range.h"
 
-#include <ATen/core/Tensor.h>
+#include "torch/host/staging.h"
 
 namespace xla_coll::pytorch {
 
@@ -36,13 +36,20 @@ size_t ByteRanges::CountIntersecting(ByteRange range) const {
   return begun - ended;
 }
 
-// The i-th beginning and the i-th end need not be one tensor's, but such pairs cover the same
-// bytes.
-bool ByteRanges::Intersects(const ByteRanges& other) const {
-  for (size_t i = 0; i < begins_.size(); ++i) {
-    if (other.CountIntersecting({begins_[i], ends_[i]}) != 0) return true;
+std::vector<at::Tensor> ProtectFromEarlierOutputs(std::vector<at::Tensor> inputs,
+                                                  const std::vector<at::Tensor>& outputs) {
+  // Other tensors have no addresses to compare, and in a graph a copy costs nothing.
+  const bool on_host =
+      std::ranges::all_of(inputs, IsHostMemory) && std::ranges::all_of(outputs, IsHostMemory);
+  const ByteRanges written(on_host ? outputs : std::span<const at::Tensor>());
+  const auto meets_other_output = [&](size_t i) {
+    const ByteRange input = RangeOf(inputs[i]);
+    return written.CountIntersecting(input) > (input.Intersects(RangeOf(outputs.at(i))) ? 1U : 0U);
+  };
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!on_host || meets_other_output(i)) inputs[i] = inputs[i].clone();
   }
-  return false;
+  return inputs;
 }
 
 }  // namespace xla_coll::pytorch

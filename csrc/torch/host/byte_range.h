@@ -3,9 +3,10 @@
 
 #include <c10/util/SmallVector.h>
 
-#include <algorithm>
-#include <cstdint>
 #include <span>
+#include <vector>
+
+#include "core/byte_range.h"
 
 namespace at {
 class Tensor;
@@ -13,18 +14,7 @@ class Tensor;
 
 namespace xla_coll::pytorch {
 
-// From a tensor's first byte to after its last, gaps included. An empty one intersects nothing.
-struct ByteRange {
-  uintptr_t begin = 0;
-  uintptr_t end = 0;
-
-  bool empty() const { return begin == end; }
-  bool Intersects(ByteRange other) const {
-    return std::max(begin, other.begin) < std::min(end, other.end);
-  }
-};
-
-// Of a tensor whose first element is at `begin`.
+// From a tensor's first byte, which is at `begin`, to after its last, gaps included.
 ByteRange RangeOf(const at::Tensor& tensor, uintptr_t begin);
 // Of a tensor in host memory.
 ByteRange RangeOf(const at::Tensor& tensor);
@@ -33,16 +23,19 @@ ByteRange RangeOf(const at::Tensor& tensor);
 // intersect.
 class ByteRanges {
  public:
-  ByteRanges() = default;
   explicit ByteRanges(std::span<const at::Tensor> tensors);
 
   size_t CountIntersecting(ByteRange range) const;
-  bool Intersects(const ByteRanges& other) const;
 
  private:
   // Each is sorted by itself.
   c10::SmallVector<uintptr_t, 4> begins_;
   c10::SmallVector<uintptr_t, 4> ends_;
 };
+
+// For a list that runs as several calls, from first to last. Returns the inputs, with a copy in
+// place of each that an output other than its own may overwrite.
+std::vector<at::Tensor> ProtectFromEarlierOutputs(std::vector<at::Tensor> inputs,
+                                                  const std::vector<at::Tensor>& outputs);
 
 }  // namespace xla_coll::pytorch

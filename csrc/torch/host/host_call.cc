@@ -5,10 +5,19 @@
 #include <c10/core/InferenceMode.h>
 
 #include "torch/host/byte_range.h"
-#include "torch/profiling.h"
 
 namespace xla_coll::pytorch {
 namespace {
+
+// Any thread may be the one that copies. So the copies must not depend on its modes, and must be able
+// to write tensors that were made in inference mode.
+struct Unobserved {
+  c10::InferenceMode without_autograd;
+  at::AutoDispatchBelowADInplaceOrView without_version_bump;
+  c10::impl::ExcludeDispatchKeyGuard without_modes{
+      c10::python_ks | c10::functorch_transforms_ks |
+      c10::DispatchKeySet({c10::DispatchKey::Functionalize, c10::DispatchKey::PreDispatch})};
+};
 
 bool IsPlain(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
@@ -35,53 +44,68 @@ bool IsInPlace(const Call& call, GroupRank rank, const at::Tensor& input,
 
 }  // namespace
 
-HostCall::HostCall(Call call, GroupRank rank, Tensors inputs, Tensors outputs)
-    : rank_(rank),
-      plan_(comm::SharedPlan(std::move(call), rank)),
+HostCall::HostCall(Call call, GroupRank rank, Tensors inputs, Tensors outputs, Staging staging,
+                   std::optional<Timeout> timeout)
+    : Request(comm::SharedPlan(std::move(call), rank), {}, timeout),
+      rank_(rank),
       inputs_(std::move(inputs)),
       outputs_(std::move(outputs)),
-      buffers_(inputs_.size()) {
+      staging_(std::move(staging)),
+      addresses_(inputs_.size()) {
   for (const at::Tensor& output : outputs_) {
     results_.push_back(IsPlain(output) ? output : at::empty(output.sizes(), output.options()));
-    buffers_.push_back(static_cast<std::byte*>(results_.back().mutable_data_ptr()));
+    addresses_.push_back(static_cast<std::byte*>(results_.back().mutable_data_ptr()));
   }
+  set_buffers(addresses_);
 }
 
-void HostCall::StageInputs() {
+void HostCall::Prepare() {
+  for (const StagingCopy& copy : staging_.copies) {
+    const Unobserved unobserved;
+    copy.to.copy_(copy.from);
+  }
+  if (!ReadsInputs(plan().call, rank_)) return;
   const ByteRanges written(results_);
   const auto is_overwritten = [&](size_t i) {
     const ByteRange input = RangeOf(inputs_[i]);
     const size_t writers = written.CountIntersecting(input);
     if (writers != 1) return writers != 0;
     return i >= results_.size() || !input.Intersects(RangeOf(results_[i])) ||
-           !IsInPlace(plan_->call, rank_, inputs_[i], results_[i]);
+           !IsInPlace(plan().call, rank_, inputs_[i], results_[i]);
   };
   for (size_t i = 0; i < inputs_.size(); ++i) {
-    if (!IsPlain(inputs_[i]) || is_overwritten(i)) {
-      const c10::InferenceMode without_autograd;
-      inputs_[i] = at::empty(inputs_[i].sizes(), inputs_[i].options()).copy_(inputs_[i]);
+    const at::Tensor& input = inputs_[i];
+    if (IsPlain(input) && !is_overwritten(i)) {
+      addresses_[i] = Address(input);
+      continue;
     }
-    buffers_[i] = Address(inputs_[i]);
+    const Unobserved unobserved;
+    copied_inputs_.push_back(at::empty(input.sizes(), input.options()).copy_(input));
+    addresses_[i] = Address(copied_inputs_.back());
   }
-}
-
-void HostCall::Run(comm::Communicator& communicator,
-                   std::optional<comm::Communicator::Timeout> timeout) {
-  XLA_COLL_PROFILE(plan_->call.kind, inputs_.empty() ? outputs_ : inputs_);
-  if (ReadsInputs(plan_->call, rank_)) StageInputs();
-  communicator.Run(comm::ChannelId::kHost, plan_, buffers_, timeout);
-  Finish();
 }
 
 void HostCall::Finish() {
-  const bool written = WritesResults(plan_->call, rank_);
+  copied_inputs_.clear();
+  const bool written = WritesResults(plan().call, rank_);
   for (size_t i = 0; i < outputs_.size(); ++i) {
     if (written && results_[i].is_same(outputs_[i])) continue;
-    // This also lets a thread of ours write tensors that were made in inference mode.
-    const c10::InferenceMode without_autograd;
-    const at::AutoDispatchBelowADInplaceOrView without_version_bump;
+    const Unobserved unobserved;
     written ? outputs_[i].copy_(results_[i]) : outputs_[i].zero_();
   }
+  if (!staging_.deliver) return;
+  const Unobserved unobserved;
+  staging_.deliver(outputs_);
+}
+
+void HostCall::VisitUses(const UseVisitor& visit) const {
+  for (const at::Tensor& input : inputs_) visit(RangeOf(input), false);
+  for (const StagingCopy& copy : staging_.copies) visit(RangeOf(copy.from), false);
+  const bool is_source = kind() == Kind::kBroadcast && plan().call.peer == rank_;
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    if (!is_source || !outputs_[i].is_same(inputs_[i])) visit(RangeOf(outputs_[i]), true);
+  }
+  for (const at::Tensor& tensor : staging_.delivered) visit(RangeOf(tensor), true);
 }
 
 }  // namespace xla_coll::pytorch

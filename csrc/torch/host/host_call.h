@@ -1,38 +1,40 @@
 #pragma once
 
-#include <memory>
+#include <c10/util/SmallVector.h>
+
 #include <optional>
 
-#include "comm/communicator.h"
+#include "comm/queue/request.h"
+#include "torch/host/staging.h"
 #include "torch/ops/checks.h"
 
 namespace xla_coll::pytorch {
 
-// A checked call on CPU tensors, ready to run. The communicator works on the tensors where they
+// The request of a checked call on CPU tensors. The communicator works on the tensors where they
 // lie; only those that are strided, or inputs that an output would overwrite too early, are copied.
-class HostCall {
+class HostCall final : public comm::Request {
  public:
   // Without outputs, the results are dropped, which only a rank that gets none may ask for.
-  HostCall(Call call, GroupRank rank, Tensors inputs, Tensors outputs);
+  HostCall(Call call, GroupRank rank, Tensors inputs, Tensors outputs, Staging staging = {},
+           std::optional<Timeout> timeout = std::nullopt);
 
-  void Run(comm::Communicator& communicator,
-           std::optional<comm::Communicator::Timeout> timeout = std::nullopt);
-
-  // For running a receive in steps: post it with these, and call Finish once it is done.
-  const std::shared_ptr<const comm::Plan>& plan() const { return plan_; }
-  comm::Buffers buffers() const { return buffers_; }
-  void Finish();
+  Kind kind() const { return plan().call.kind; }
+  // Those that the profiler shows.
+  const Tensors& tensors() const { return inputs_.empty() ? outputs_ : inputs_; }
 
  private:
-  // Copies are made when the call runs, since an earlier asynchronous call may yet write an input.
-  void StageInputs();
+  // Neither frees a tensor of the caller's, which may need Python's lock.
+  void Prepare() override;
+  void Finish() override;
+  void VisitUses(const UseVisitor& visit) const override;
 
   GroupRank rank_;
-  std::shared_ptr<const comm::Plan> plan_;
   Tensors inputs_;
   Tensors outputs_;
-  Tensors results_;  // the outputs, or contiguous stand-ins for them
-  std::vector<std::byte*> buffers_;
+  Staging staging_;
+  c10::SmallVector<at::Tensor, 1> results_;  // the outputs, or contiguous stand-ins for them
+  Tensors copied_inputs_;
+  c10::SmallVector<std::byte*, 4> addresses_;
 };
 
 }  // namespace xla_coll::pytorch

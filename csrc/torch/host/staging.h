@@ -3,6 +3,9 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
+#include <vector>
+
 namespace xla_coll::pytorch {
 
 // Any other tensor goes through the dispatcher: an XLA tensor, a subclass, or one being traced.
@@ -15,6 +18,16 @@ inline bool IsHostMemory(const at::Tensor& tensor) {
 struct StagingCopy {
   at::Tensor from;  // the caller's
   at::Tensor to;    // a view of one of the call's inputs
+};
+
+// What must be copied around a call whose tensors are not the caller's.
+struct Staging {
+  // Inputs in host memory that must be joined or reshaped are copied only when the call runs, since
+  // an earlier call may yet write them. Any other inputs are ready as they are.
+  std::vector<StagingCopy> copies;
+  // Moves the call's results into the caller's tensors, which are `delivered`.
+  std::function<void(const std::vector<at::Tensor>&)> deliver;
+  std::vector<at::Tensor> delivered;
 };
 
 }  // namespace xla_coll::pytorch

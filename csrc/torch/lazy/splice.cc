@@ -1,5 +1,7 @@
 #include "torch/lazy/splice.h"
 
+#include <ATen/ops/scalar_tensor.h>
+
 #include <ATen/ops/zeros.h>
 
 #include <mutex>
@@ -8,6 +10,7 @@
 #include "core/hash.h"
 #include "torch/group.h"
 #include "torch/lazy/mesh.h"
+#include "torch/host/host_calls.h"
 #include "torch/lazy/order.h"
 #include "torch/profiling.h"
 #include "xla/lowering/lower.h"
@@ -85,17 +88,14 @@ at::Tensor Labelled(const at::Tensor& result, at::ScalarType dtype) {
 int64_t AgreeOnCapacity(Group& group, const Call& call) {
   size_t largest = 0;
   for (const TensorSpec& input : call.inputs) largest = std::max(largest, input.bytes());
-  const auto plan = comm::SharedPlan({.kind = Kind::kAllReduce,
-                                      .size = call.size,
-                                      .reduction = Reduction::kMax,
-                                      .inputs = {{DType::kU64, {}}}},
-                                     group.info().rank);
-  auto* address = reinterpret_cast<std::byte*>(&largest);
-  LaunchLazyCollectives();
-  group.queue().RunNow([&] {
-    group.communicator()->Run(comm::ChannelId::kHost, plan, std::array{address, address});
-  });
-  return static_cast<int64_t>(largest);
+  const Tensors agreed = {at::scalar_tensor(static_cast<int64_t>(largest), at::kLong)};
+  HostCall maximum({.kind = Kind::kAllReduce,
+                    .size = call.size,
+                    .reduction = Reduction::kMax,
+                    .inputs = {{DType::kS64, {}}}},
+                   group.info().rank, agreed, agreed);
+  HostCalls(group).Run(maximum);
+  return agreed[0].item<int64_t>();
 }
 
 lowering::Target TargetOf(Group& group, const Call& call, bool pin_layout) {

@@ -11,9 +11,8 @@
 
 #include "torch/errors.h"
 #include "torch/group.h"
-#include "torch/host/host_call.h"
+#include "torch/host/host_calls.h"
 #include "torch/lazy/mesh.h"
-#include "torch/lazy/order.h"
 #include "torch/lazy/splice.h"
 #include "torch/ops/gradients.h"
 
@@ -70,15 +69,8 @@ Tensors OnOtherDevice(const OpDefinition& op, Request& request) {
 Tensors OnHost(const OpDefinition& op, Request& request) {
   const std::shared_ptr<Group> group = Check(op, request);
   Tensors results = op.form == Form::kOut ? request.outputs : AllocateResults(request);
-  const bool is_collective = op.kind != Kind::kSend && op.kind != Kind::kRecv;
-  // recv_out has no place for the rank of an unknown sender.
-  if (op.form == Form::kOut && request.call.peer == kAnySource)
-    results.push_back(at::empty({1}, at::kInt));
-  if (!is_collective) group->AwaitQueuedUses(request.inputs, request.outputs);
   HostCall call(std::move(request.call), group->info().rank, std::move(request.inputs), results);
-  if (op.kind != Kind::kSend) LaunchLazyCollectives();
-  const auto run = [&] { call.Run(*group->communicator()); };
-  is_collective ? group->queue().RunNow(run) : run();
+  HostCalls(*group).Run(call);
   return results;
 }
 

@@ -1,20 +1,29 @@
 #include "xla/overlap/in_flight.h"
 
-#include <algorithm>
-#include <system_error>
-#include <thread>
 #include <utility>
 
-#include "comm/process/short_slices.h"
 #include "comm/process/unread_failures.h"
 #include "core/error.h"
 
 namespace xla_coll::overlap {
-namespace {
 
-constexpr size_t kMaxCalls = 64;
+class InFlight::Call final : public comm::Request {
+ public:
+  Call(std::shared_ptr<comm::Communicator> group, std::shared_ptr<const comm::Plan> plan,
+       std::vector<std::byte*> buffers)
+      : Request(std::move(plan), {}), group_(std::move(group)), addresses_(std::move(buffers)) {
+    set_buffers(addresses_);
+  }
 
-}  // namespace
+  comm::Communicator& group() const { return *group_; }
+  comm::Queue& queue() const { return group_->queue(comm::ChannelId::kGraph); }
+
+ private:
+  void OnFailure(const std::string& cause) override { Get().SetFailure(cause); }
+
+  std::shared_ptr<comm::Communicator> group_;
+  std::vector<std::byte*> addresses_;
+};
 
 InFlight& InFlight::Get() {
   static auto* calls = new InFlight;  // never freed: XLA's threads may outlive static objects
@@ -23,120 +32,78 @@ InFlight& InFlight::Get() {
 
 int64_t InFlight::Start(std::shared_ptr<comm::Communicator> group,
                         std::shared_ptr<const comm::Plan> plan, std::vector<std::byte*> buffers) {
+  const auto call = std::make_shared<Call>(std::move(group), std::move(plan), std::move(buffers));
   std::unique_lock lock(mutex_);
-  ended_.wait(lock, [&] { return calls_.size() < kMaxCalls; });
   if (failure_) throw CommError(*failure_);
   const int64_t ticket = ++tickets_;
-  if (OldestOf(*group) == calls_.end()) {
-    Wake(ready_.size() + 1);
-    ready_.push_back(ticket);
-  }
-  calls_[ticket] = {std::move(group), std::move(plan), std::move(buffers)};
+  calls_[ticket] = call;
   idle_ = false;
+  lock.unlock();
+  try {
+    call->queue().Submit(call);
+  } catch (const std::exception&) {
+    lock.lock();
+    calls_.erase(ticket);
+    throw;
+  }
   return ticket;
 }
 
-void InFlight::Wake(size_t threads) {
-  for (; free_threads_ < threads; ++free_threads_) std::thread(&InFlight::Work, this).detach();
-  for (size_t woken = 0; woken < threads; ++woken) has_ready_.notify_one();
+std::shared_ptr<InFlight::Call> InFlight::Find(int64_t ticket) {
+  const std::lock_guard lock(mutex_);
+  const auto found = calls_.find(ticket);
+  return found != calls_.end() ? found->second : nullptr;
 }
 
-std::map<int64_t, InFlight::Call>::iterator InFlight::OldestOf(const comm::Communicator& group) {
-  return std::ranges::find(calls_, &group,
-                           [](const auto& each) { return each.second.group.get(); });
-}
-
-void InFlight::Work() {
-  const comm::ShortSlices for_this_thread;
-  std::unique_lock lock(mutex_);
-  for (;; ++free_threads_) {
-    has_ready_.wait(lock, [&] { return !ready_.empty(); });
-    --free_threads_;
-    const int64_t ticket = ready_.front();
-    ready_.pop_front();
-    const Call& call = calls_.at(ticket);
-    lock.unlock();
-    Failure failure;
-    try {
-      call.group->Run(comm::ChannelId::kGraph, call.plan, call.buffers);
-    } catch (const std::exception& error) {
-      failure = error.what();
-    }
-    lock.lock();
-    End(ticket, failure);
-    if (!deferred_.empty() && (!failure_ || calls_.empty())) CallBack(lock);
-  }
-}
-
-void InFlight::End(int64_t ticket, const Failure& failure) {
-  Call ended = std::move(calls_.extract(ticket).mapped());
-  if (const auto next = OldestOf(*ended.group); next != calls_.end()) ready_.push_back(next->first);
-  if (failure) SetFailure(*failure);
-  if (ended.callback) deferred_.push_back(std::move(ended.callback));
-  idle_ = calls_.empty() && !failure_;
-  ended_.notify_all();
-}
-
-// In a callback XLA goes on with its graph, so other threads must take the calls that are ready.
-void InFlight::CallBack(std::unique_lock<std::mutex>& lock) {
-  try {
-    Wake(ready_.size());
-  } catch (const std::system_error&) {
-    return;  // this thread then takes one, and tries again when that has ended
-  }
-  std::vector<Callback> callbacks = std::exchange(deferred_, {});
-  const Failure outcome = failure_;
-  lock.unlock();
-  for (const Callback& callback : callbacks) callback(outcome);
-  callbacks.clear();
-  lock.lock();
-}
-
-void InFlight::SetFailure(const std::string& cause) {
+std::string InFlight::SetFailure(const std::string& cause) {
+  const std::lock_guard lock(mutex_);
   if (failure_) {
     // The program will hear only of the first, which stands for the others.
     if (cause != *failure_) comm::NoteFailureRead(cause);
-    return;
+    return *failure_;
   }
   failure_ = cause;
   idle_ = false;
   for (const auto& [ticket, call] : calls_) {
-    const comm::GroupInfo& info = call.group->group();
-    call.group->Abort(Cat(info.Mention({info.rank}), " gave up a call of group '", info.name,
-                          "', because another call of its graph failed: ", cause));
+    if (call->has_ended()) continue;
+    const comm::GroupInfo& info = call->group().group();
+    call->group().Abort(Cat(info.Mention({info.rank}), " gave up a call of group '", info.name,
+                            "', because another call of its graph failed: ", cause));
   }
+  return cause;
 }
 
-void InFlight::OnEnd(int64_t ticket, Callback callback) {
-  std::unique_lock lock(mutex_);
-  if (const auto call = calls_.find(ticket); call != calls_.end()) {
-    call->second.callback = std::move(callback);
-  } else if (failure_ && !calls_.empty()) {
-    deferred_.push_back(std::move(callback));
-  } else {
-    const Failure outcome = failure_;
-    lock.unlock();
-    callback(outcome);
-  }
+void InFlight::OnEnd(int64_t ticket, const Callback& callback) {
+  const std::shared_ptr<Call> call = Find(ticket);
+  if (!call || call->queue().Test(call)) return callback(Await(ticket));
+  call->queue().Then(call, [this, ticket, callback] { callback(Await(ticket)); });
 }
 
 InFlight::Failure InFlight::Await(int64_t ticket) {
+  const std::shared_ptr<Call> call = Find(ticket);
+  if (call) call->queue().Wait(*call);
   std::unique_lock lock(mutex_);
-  ended_.wait(lock, [&] { return failure_ ? calls_.empty() : !calls_.contains(ticket); });
-  return failure_;
+  calls_.erase(ticket);
+  const Failure failure = failure_;
+  idle_ = calls_.empty() && !failure;
+  lock.unlock();
+  return failure ? Failure(Fail(*failure)) : std::nullopt;
 }
 
 std::string InFlight::Fail(const std::string& cause) {
+  std::string first = SetFailure(cause);
   std::unique_lock lock(mutex_);
-  SetFailure(cause);
-  ended_.wait(lock, [&] { return calls_.empty(); });
-  return failure_.value_or(cause);
+  const auto calls = calls_;
+  lock.unlock();
+  for (const auto& [ticket, call] : calls) call->queue().Wait(*call);
+  return first;
 }
 
 void InFlight::Reset() {
   if (idle_) return;
   const std::lock_guard lock(mutex_);
   failure_.reset();
+  std::erase_if(calls_, [](const auto& each) { return each.second->has_ended(); });
   idle_ = calls_.empty();
 }
 

@@ -1,0 +1,116 @@
+// The order of the calls of one group and channel, and the one way to make them.
+//
+// Collectives run one at a time, in the order in which they were submitted. So do sends, and so do
+// receives, until they are open and need only their peer. A call of one sort also waits for the
+// earlier ones of the other sorts that use its memory.
+//
+// Whoever waits for a request advances it, and those before it. The progress thread advances the
+// rest. Any thread may call.
+#pragma once
+
+#include <array>
+#include <condition_variable>
+#include <mutex>
+
+#include "comm/progress/progress_thread.h"
+#include "comm/queue/endpoint.h"
+#include "comm/queue/track.h"
+#include "comm/queue/watch_list.h"
+
+namespace xla_coll::comm {
+
+class Queue final : ProgressThread::Client {
+ public:
+  Queue(const std::shared_ptr<const GroupInfo>& group, const Segment& segment, Monitor& monitor,
+        ChannelId id);
+
+  // Keeps the request until it has ended. A send has let go of its memory on return, and so may wait
+  // for earlier calls. Throws CommError if the group was left.
+  void Submit(const std::shared_ptr<Request>& request);
+  // Submits the request and waits for it. On an idle queue that runs it on this thread, with no
+  // allocation. Throws CommError if it fails.
+  void Run(Request& request);
+
+  // Both return whether the request has ended, and leave its failure to the caller. The group's
+  // timeout runs from the first of them, for a receive, and from each step for any other call.
+  bool Test(const std::shared_ptr<Request>& request);
+  // With a `limit`, it gives up a receive after that time, and only stops waiting for other calls.
+  bool Wait(Request& request, std::optional<Request::Timeout> limit = std::nullopt);
+
+  // Runs `callback` on another thread once the request has ended. A request takes only one.
+  void Then(const std::shared_ptr<Request>& request, Callback callback);
+  // Gives `callback` a turn after the collectives submitted so far. The later ones wait for it to
+  // return, while those that it submits itself run at once. So those have the place that they would
+  // have if the caller made them now. The turn ends early if the callback waits for a later call.
+  // Returns a ticket for AwaitTurn.
+  uint64_t ThenInTurn(Callback callback);
+  // Returns once that callback has got its turn.
+  void AwaitTurn(uint64_t ticket);
+
+  // Whether no request waits for its turn, or is having it.
+  bool IsIdle();
+  // Waits for all that was submitted, but for receives and for what other threads are running.
+  void Flush();
+  // Once the group was left: ends all requests, and waits for their callbacks.
+  void Close();
+
+  Endpoint& endpoint() { return endpoint_; }
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  using Urgency = ProgressThread::Urgency;
+  enum Sort : uint8_t { kCollectives, kSends, kReceives, kSorts };
+
+  Status Advance() override;
+  void Listen(bool listens) override;
+
+  // These need the lock. Those that take it release it meanwhile.
+  Track& TrackOf(const Request& request);
+  void Enqueue(Request& request);
+  bool CanDrive(const Track& track) const;
+  // Advances the request in front, and returns whether it moved.
+  bool Drive(Track& track, Lock& lock, Clock::time_point until);
+  // Returns whether `has_passed` held by `until`.
+  template <typename Condition>
+  bool DriveUntil(Track& track, Lock& lock, Clock::time_point until, const Condition& has_passed);
+  void AwaitChange(Lock& lock, Clock::time_point until);
+  void End(Request& request, Lock& lock);
+  void Dispatch(Callback callback);
+  void BeginTurn(Request& turn);
+  bool HasTurn() const;
+  void EndTurn();
+  // Fails the group if a callback has held up the queue until Ctrl-C or the timeout.
+  void WatchTurn();
+  // Leaves what is queued to the progress thread.
+  void HandOver();
+  void Watch(const std::shared_ptr<Request>& request);
+
+  // These take the lock.
+  bool Collect();
+  void AwaitOpen(Request& request, std::optional<Request::Timeout> timeout);
+
+  const GroupInfo& group_;
+  Monitor& monitor_;
+  ChannelId id_;
+  Endpoint endpoint_;
+  ProgressThread& progress_ = ProgressThread::Get();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  int sleepers_ = 0;  // on that
+  std::array<Track, kSorts> tracks_;
+  std::array<uint64_t, kSorts> last_submitted_{};  // the tickets that Flush waits for
+  uint64_t turns_ = 0;
+  uint64_t turn_ = 0;  // the number of the one that is going on, or 0
+  Clock::time_point turn_active_;  // when it began, or last ended a call
+  WatchList watched_;
+  std::atomic<size_t> open_ = 0;
+  std::atomic<int> collectors_ = 0;  // threads that wait for an open request
+  bool is_closed_ = false;
+  // Callbacks that have yet to return. One may destroy the queue.
+  std::shared_ptr<std::atomic<int>> callbacks_ = std::make_shared<std::atomic<int>>();
+  // Only the progress thread touches this.
+  std::array<bool, 2> is_listening_{};  // by Signal
+};
+
+}  // namespace xla_coll::comm

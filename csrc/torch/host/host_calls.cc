@@ -1,0 +1,54 @@
+#include "torch/host/host_calls.h"
+
+#include "torch/lazy/order.h"
+#include "torch/profiling.h"
+
+namespace xla_coll::pytorch {
+
+// A send never waits for its peer, but always for the calls before it.
+void HostCalls::BeforeStarting(const HostCall& call, bool waits) {
+  if (call.kind() == Kind::kSend ? !queue_.IsIdle() : waits) LaunchLazyCollectives();
+}
+
+void HostCalls::Run(HostCall& call) {
+  BeforeStarting(call, true);
+  XLA_COLL_PROFILE(call.kind(), call.tensors());
+  queue_.Run(call);
+}
+
+void HostCalls::Submit(const std::shared_ptr<HostCall>& call) {
+  if (call->kind() != Kind::kRecv) communicator_->ThrowIfFailed();
+  BeforeStarting(*call, false);
+  XLA_COLL_PROFILE(call->kind(), call->tensors());
+  queue_.Submit(call);
+}
+
+bool HostCalls::Test(const std::shared_ptr<HostCall>& call) {
+  LaunchLazyCollectives();
+  return queue_.Test(call);
+}
+
+bool HostCalls::Wait(HostCall& call, std::optional<HostCall::Timeout> limit) {
+  LaunchLazyCollectives();
+  return queue_.Wait(call, limit);
+}
+
+uint64_t HostCalls::Then(const std::shared_ptr<HostCall>& call, comm::Callback callback) {
+  LaunchLazyCollectives();
+  if (!IsPointToPoint(call->kind())) return queue_.ThenInTurn(std::move(callback));
+  queue_.Then(call, std::move(callback));
+  return 0;
+}
+
+void HostCalls::AwaitTurn(uint64_t ticket) {
+  LaunchLazyCollectives();
+  queue_.AwaitTurn(ticket);
+}
+
+void HostCalls::Flush() {
+  if (queue_.IsIdle()) return;
+  LaunchLazyCollectives();
+  queue_.Flush();
+}
+
+}  // namespace xla_coll::pytorch
