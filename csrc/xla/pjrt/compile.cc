@@ -110,7 +110,8 @@ void Compile(PJRT_Client_Compile_Args& args, const Options& options) {
       rewrite::PreferNanInArgExtrema({args.program->code, args.program->code_size});
   if (build.Int(hlo::executable_build_options::kUseSpmdPartitioning) != 0) {
     hlo::Module parsed = hlo::Module::Parse(module);
-    spmd::ApplyWorkarounds(parsed, spmd::FindRegions(parsed), options.devices());
+    spmd::ApplyWorkarounds(parsed, spmd::FindRegions(parsed),
+                           options.world_size * options.local_devices);
     // Between the devices of one process, XLA's own collectives work.
     args.executable = options.world_size == 1
                           ? CompileWithXla(args.client, parsed.Serialize(), xla_options)
