@@ -4,6 +4,7 @@
 #include "support/calls.h"
 #include "support/cluster.h"
 #include "support/errors.h"
+#include "support/submitted.h"
 #include "support/trial.h"
 
 namespace xla_coll::test {
@@ -36,10 +37,8 @@ class SendRecv : public testing::TestWithParam<const char*> {
     return Exchange(cluster_[target], call, {}, channel)[0] == message;
   }
 
-  std::shared_ptr<comm::Receive> Post(GroupRank target, GroupRank source, int tag, Bytes& buffer) {
-    const auto plan =
-        std::make_shared<comm::Plan>(comm::MakePlan(Receiving(source, tag, buffer.size()), target));
-    return cluster_[target].PostReceive(ChannelId::kHost, plan, std::array{buffer.data()}, nullptr);
+  Submitted Post(GroupRank target, GroupRank source, int tag, Bytes& buffer) {
+    return {cluster_[target], Receiving(source, tag, buffer.size()), {buffer}};
   }
 
   Cluster cluster_{GetParam()};
@@ -107,11 +106,11 @@ TEST_P(SendRecv, PostedReceivesAreFilledInTheOrderOfPosting) {
   Bytes second(other_.size());
   const auto earlier = Post(1, 0, 0, first);
   const auto later = Post(1, 0, 0, second);
-  EXPECT_FALSE(cluster_[1].Test(*earlier));
+  EXPECT_FALSE(earlier.Test());
   Send(0, 1, 0, small_);
   Send(0, 1, 0, other_);
-  cluster_[1].Wait(*later);
-  EXPECT_TRUE(cluster_[1].Test(*earlier));
+  later.Wait();
+  EXPECT_TRUE(earlier.Test());
   EXPECT_EQ(first, small_);
   EXPECT_EQ(second, other_);
 }
@@ -167,7 +166,7 @@ TEST_P(SendRecv, LeavingEndsAWaitingReceiveAndFailsNobodyElse) {
   Bytes buffer(small_.size());
   const auto receive = Post(0, 1, 0, buffer);
   const auto errors = InParallel(
-      2, [&](int thread) { thread == 0 ? cluster_[0].Wait(*receive) : cluster_[0].Leave(); });
+      2, [&](int thread) { thread == 0 ? receive.Wait() : cluster_[0].Leave(); });
   EXPECT_EQ(errors[0], "group 'test' was destroyed");
   Send(1, 2, 0, small_);
   EXPECT_TRUE(Receives(2, 1, 0, small_));
@@ -194,7 +193,7 @@ TEST_P(SendRecv, AMessageOfAnotherShapeIsNamedAndNotWritten) {
   Bytes buffer(small_.size() - 1);
   const auto receive = Post(1, 0, 7, buffer);
   Send(0, 1, 7, small_);
-  EXPECT_CONTAINS(MessageOf<CommError>([&] { cluster_[1].Wait(*receive); }),
+  EXPECT_CONTAINS(MessageOf<CommError>([&] { receive.Wait(); }),
                   "rank 0 called send(uint8[100], dst=1, tag=7); "
                   "rank 1 called recv(uint8[99], src=0, tag=7)");
   EXPECT_EQ(buffer, Bytes(buffer.size()));
@@ -232,9 +231,9 @@ TEST_P(SendRecv, AReceiveFailsOnlyWhenNobodyIsLeftToSend) {
   cluster_.Leave(1);
   Bytes buffer(small_.size());
   const auto receive = Post(0, kAnySource, 0, buffer);
-  EXPECT_FALSE(cluster_[0].Test(*receive));
+  EXPECT_FALSE(receive.Test());
   cluster_.Leave(2);
-  EXPECT_CONTAINS(MessageOf<CommError>([&] { cluster_[0].Wait(*receive); }),
+  EXPECT_CONTAINS(MessageOf<CommError>([&] { receive.Wait(); }),
                   "ranks 1, 2 exited, or destroyed the group");
 }
 
