@@ -1,5 +1,8 @@
 #include "comm/net/transfer_queue.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "comm/net/session.h"
 
 namespace xla_coll::comm {

@@ -1,6 +1,7 @@
 #include "comm/net/wire.h"
 
 #include <cstring>
+#include <utility>
 
 #include "comm/net/interfaces.h"
 #include "core/error.h"
