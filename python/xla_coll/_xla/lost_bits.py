@@ -5,6 +5,7 @@ payload of a NaN that is narrower than float32.
 """
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,7 @@ def install() -> None:
         results = read_shards(tensors)
         for tensor, shards in zip(tensors, results, strict=True):
             if any(_has_lost_bits(tensor, copy) for copy, _ in shards):
-                (intact,) = read_shards([_lost_bits(tensor)])
+                (intact,) = read_shards([_lost_bits_of_shards(tensor)])
                 for (copy, _), (bits, _) in zip(shards, intact, strict=True):
                     _put_back(bits, tensor.dtype, copy)
         return results
@@ -88,6 +89,28 @@ def _stored_as(tensor: Tensor) -> tuple[torch.dtype | None, Callable[[Tensor], A
 
 def _lost_bits(tensor: Tensor) -> Any:
     return _stored_as(tensor)[1](tensor)
+
+
+def _lost_bits_of_shards(tensor: Tensor) -> Any:
+    """In shards like those of `tensor`. A process may be alone in having a NaN, and in asking.
+
+    XLA would gather a result that its tiles do not divide, so the padding becomes a part of it.
+    Even with none, this graph differs from that of a whole read, whose runs all must count alike.
+    """
+    tiled = re.search(r"devices=\[([\d,]+)\]", _XLAC._get_xla_sharding_spec(tensor))
+    if not tiled:
+        return _lost_bits(tensor)
+    tiles = map(int, tiled[1].split(","))  # with one more if they are replicated
+    widths = [-size % count for size, count in zip(tensor.shape, tiles, strict=False)]
+    return _PAD(_lost_bits(tensor), widths=widths)
+
+
+def _pad(op: xb.Op, widths: list[int]) -> xb.Op:
+    zero = xb.Op.scalar(op.builder(), 0, dtype=op.shape().dtype)
+    return op.pad(zero, [(0, width, 0) for width in widths])
+
+
+_PAD = registry.register("pad_tiles", _pad)
 
 
 def _put_back(bits: Tensor, dtype: torch.dtype, copy: Tensor) -> None:

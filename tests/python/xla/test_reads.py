@@ -12,7 +12,7 @@ import xla_coll
 from network import Workers
 from ranks import compilations, mine, sync
 from reference import assert_same_bits
-from spmd_support import SPMD, line, local_shard, sharded
+from spmd_support import SPMD, grid, line, local_shard, sharded
 
 
 def saved_by(save):
@@ -78,6 +78,32 @@ def test_reads_of_sharded_tensors_and_their_shards_keep_every_bit(workers):
             assert_same_bits([tensor, shard.data], [values, values[tuple(shard.indices)]])
 
     workers(2, **SPMD).run(run)
+
+
+@pytest.mark.parametrize("dtype", [torch.complex128, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "mesh", "rows", "spec"),
+    [
+        (2, line, 4, (0, None)),
+        (2, line, 5, (0, None)),
+        (4, grid, 5, (0, None)),
+        (4, grid, 1, (1, 0)),
+    ],
+    ids=["even", "uneven", "partly replicated", "empty shards"],
+)
+def test_one_process_may_read_its_shard_alone(workers, dtype, ranks, mesh, rows, spec):
+    def run():
+        values = torch.ones(rows, 3, dtype=dtype)
+        values[0] = hard_values(dtype)[-1, -1]
+        tensor = sharded(values, mesh(), spec)
+        for reader in range(ranks):
+            if dist.get_rank() == reader or dist.get_rank() == 0:
+                shard = local_shard(tensor)
+                assert_same_bits([shard.unpadded_data], [values[tuple(shard.indices)]])
+            dist.barrier()
+        assert_same_bits([tensor], [values])
+
+    workers(ranks, **SPMD).run(run)
 
 
 COPIES = {
