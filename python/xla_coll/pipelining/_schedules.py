@@ -45,9 +45,10 @@ def _step(stock: Callable[..., Any], schedule: Schedule, args: Any, kwargs: Any)
     return tree_map(lambda it: it.detach() if isinstance(it, torch.Tensor) else it, output)
 
 
-def _shares(target: object, microbatches: int) -> Sequence[float] | None:
+def _shares(target: object, microbatches: int) -> Sequence[float]:
     """The part of the batch's rows that each microbatch has, as the schedule will cut `target`."""
-    if not isinstance(target, torch.Tensor) or not (rows := len(target)):
-        return None
+    rows = len(target) if isinstance(target, torch.Tensor) else 0
+    # A target that is too short to cut is a placeholder, as for a model that computes its own loss.
+    rows = max(rows, microbatches)
     least, longer = divmod(rows, microbatches)
     return [(least + (index < longer)) / rows for index in range(microbatches)]

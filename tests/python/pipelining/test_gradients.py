@@ -112,6 +112,23 @@ def test_a_pipe_of_pytorchs_tracer_shares_over_gloo(workers):
     workers(2).run(_train_traced, "ZBVZeroBubble", "cpu", (1, 2, 3), (8, 8), stock.pipeline, "gloo")
 
 
+def _train_without_a_target(length):
+    def loss_fn(output, _target):
+        return output.square().mean()
+
+    model, (inputs, _) = layers(), rows(8)
+    stages = traced(model, "GPipe", "cpu")
+    run(default_schedule("GPipe", stages, 4, loss_fn).step, stages, inputs, torch.zeros(length))
+    loss_fn(model(inputs), None).backward()
+    for name, parameter in named_parameters(stages):
+        assert_close(parameter.grad, model.get_parameter(name).grad)
+
+
+@pytest.mark.parametrize("length", [0, 1, 3])
+def test_a_placeholder_for_the_target_weights_the_losses_equally(workers, length):
+    workers(2).run(_train_without_a_target, length)
+
+
 def _start_from_different_seeds():
     stages = traced(layers((0, 3), seed=dist.get_rank()), "GPipe", "cpu")
     run(default_schedule("GPipe", stages).eval, stages, *rows(8))
