@@ -105,7 +105,7 @@ def _lost_bits_of_shards(tensor: Tensor) -> Any:
     return _PAD(_lost_bits(tensor), widths=widths)
 
 
-def _pad(op: xb.Op, widths: list[int]) -> xb.Op:
+def _pad(op: xb.Op, widths: list[int]) -> Any:
     zero = xb.Op.scalar(op.builder(), 0, dtype=op.shape().dtype)
     return op.pad(zero, [(0, width, 0) for width in widths])
 

@@ -47,7 +47,7 @@ def place() -> _runtime.Place:
     """This process's rank among those that `group_of` speaks of."""
     if xr.is_spmd():
         return _runtime.Place(xr.process_index(), xr.process_count())
-    return _runtime.Place(*replicas.ranks_of([xr.global_ordinal()]), xr.world_size())
+    return _runtime.Place(replicas.ranks_of([xr.global_ordinal()])[0], xr.world_size())
 
 
 def _launcher_store() -> dist.Store:
