@@ -1,5 +1,6 @@
 #include "torch/lazy/posted_receives.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/grad_mode.h>
 #include <c10/util/ScopeExit.h>
 

@@ -18,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import _C, _ops
-from . import graph, scope
+from . import scope
+from .lazy import graph
 
 _Function = Callable[..., Any]
 _Mode = _C.Capture.Mode

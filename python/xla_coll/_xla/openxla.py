@@ -22,7 +22,7 @@ from torch_xla.experimental import eager_mode_context
 
 from .. import _C
 from .._compile import effects, functional_collectives, traced_c10d, views
-from . import graph
+from .lazy import graph
 
 _Function = Callable[..., Any]
 

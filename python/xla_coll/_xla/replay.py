@@ -6,7 +6,7 @@ import torch_xla
 from torch import Tensor
 
 from .. import _C
-from . import graph
+from .lazy import graph
 
 _XLAC = torch_xla._XLAC
 

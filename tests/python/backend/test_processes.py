@@ -34,7 +34,7 @@ def test_a_send_that_returned_is_delivered_however_its_sender_ends(hosts, device
             dist.send(message.to(device), 1)
         if device == "xla":
             sync()
-            xla_coll._xla.graph.wait()
+            xla_coll._xla.lazy.graph.wait()
         if end == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         sys.last_value = KeyError("lost") if end == "raise" else None

@@ -17,7 +17,8 @@ import torch_xla
 from torch import Tensor
 from torch_xla._dynamo import dynamo_bridge
 
-from .. import graph, scope
+from .. import scope
+from ..lazy import graph
 
 _XLAC = torch_xla._XLAC
 

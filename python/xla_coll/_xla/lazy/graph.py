@@ -12,7 +12,7 @@ import torch_xla
 import torch_xla.runtime as xr
 from torch import Tensor
 
-from .. import _C
+from ... import _C
 from . import lost_bits
 
 _XLAC = torch_xla._XLAC

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch_xla
 
-from .. import _C
+from ... import _C
 from . import graph
 
 _XLAC = torch_xla._XLAC
