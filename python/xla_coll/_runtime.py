@@ -1,24 +1,58 @@
-"""This process's place in its job, which our CPU runtime needs if torch_xla is ever imported."""
+"""The one record of this process's place in its job, and whether XLA should run on our runtime."""
 
 import os
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from . import _settings
+from ._launch import places
+from ._launch.places import Place as Place
 
 DEVICE_TYPE = "XLACOLL"  # the value of PJRT_DEVICE that names our runtime
-# How torchrun, Open MPI, MPICH and srun tell the number of ranks.
-_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-
-
-class Place(NamedTuple):
-    rank: int
-    world_size: int
-
 
 _place: Place | None = None
-_launcher_place_seen: Place | None = None
+_variables_seen: Place | None = None  # only to notice when the launcher's variables change
+_is_renumbered = False  # if so, the launcher's local rank 0 may be a rank that was lost
 _listeners: list[Callable[[Place], None]] = []
+
+
+def place() -> Place:
+    """A process that neither a launcher nor a group has given a rank is the whole job."""
+    known = _place or Place(rank=0, world_size=1)
+    return known if _is_renumbered else places.with_launchers_hosts(known)
+
+
+def select(rank: int, world_size: int) -> None:
+    """Makes this process that rank, whatever the launcher has said, and asks for our runtime."""
+    global _variables_seen, _is_renumbered
+    _variables_seen = places.launched()
+    if _place is None or _place.numbers == (rank, world_size):
+        _record(_place or Place(rank, world_size))
+    else:
+        _is_renumbered = True
+        _record(Place(rank, world_size))
+
+
+def select_from_launcher() -> None:
+    """Lets a script under torchrun touch its device before it makes a group, or never make one.
+
+    A later selection stands until the launcher's variables change.
+    """
+    global _variables_seen, _is_renumbered
+    if (launched := places.launched()) and launched != _variables_seen:
+        _variables_seen, _is_renumbered = launched, False
+        _record(_place if _place and _place.numbers == launched.numbers else launched)
+
+
+def locate(hosts: Sequence[object]) -> None:
+    """Completes the record from a label of each rank's host."""
+    _record(places.among(hosts, place().rank))
+
+
+def subscribe(listener: Callable[[Place], None]) -> None:
+    """Calls `listener` with this process's place, if it was given one, and with each later one."""
+    _listeners.append(listener)
+    if _place is not None:
+        listener(place())
 
 
 def accelerator() -> str | None:
@@ -33,41 +67,10 @@ def rule_out_tpus() -> None:
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "none")  # which it reads in the server's place
 
 
-def select(rank: int, world_size: int) -> None:
-    """Asks for our runtime, with this process as that rank."""
-    global _place, _launcher_place_seen
-    _place, _launcher_place_seen = Place(rank, world_size), launcher_place()
-    for listener in _listeners:
-        listener(_place)
-
-
-def select_from_launcher() -> None:
-    """Lets a script under torchrun touch its device before it makes a group, or never make one.
-
-    A later selection stands until the launcher's variables change.
-    """
-    place = launcher_place()
-    if place is not None and place != _launcher_place_seen:
-        select(*place)
-
-
 def rehearsed_replica() -> int | None:
     """The replica that a rehearsal makes of this process, unless XLA has started already."""
     is_rehearsal = _settings.lowering() == "portable" and not accelerator()
     return _place.rank if is_rehearsal and _place else None
-
-
-def launcher_place() -> Place | None:
-    rank, size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-    return Place(int(rank), int(size)) if rank and size else None
-
-
-def sign_of_several_ranks() -> str | None:
-    """A variable by which a launcher says that this process has peers, as NAME=value."""
-    for name in _SIZE_VARIABLES:
-        if (value := os.environ.get(name, "")).isdigit() and int(value) > 1:
-            return f"{name}={value}"
-    return None
 
 
 def threads_for_each(ranks: int) -> int:
@@ -75,8 +78,8 @@ def threads_for_each(ranks: int) -> int:
     return max(1, len(os.sched_getaffinity(0)) // ranks)
 
 
-def subscribe(listener: Callable[[Place], None]) -> None:
-    """Calls `listener` with the latest selection, if there was one, and with each later one."""
-    _listeners.append(listener)
-    if _place is not None:
-        listener(_place)
+def _record(new: Place) -> None:
+    global _place
+    _place = new
+    for listener in _listeners:
+        listener(place())

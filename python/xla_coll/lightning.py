@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch.accelerators import XLAAccelerator
 
 from . import _requirements, _runtime, _settings
+from ._launch import places
 
 __all__ = ["Accelerator"]
 
@@ -28,7 +29,7 @@ class Accelerator(XLAAccelerator):  # type: ignore[misc]
         _requirements.check("torch_xla")
         if device_type := _runtime.accelerator():
             raise RuntimeError(f"this accelerator runs on CPUs, but PJRT_DEVICE is {device_type}")
-        if sign := _runtime.sign_of_several_ranks():
+        if sign := places.sign_of_several_ranks():
             raise RuntimeError(
                 f"the launcher says {sign}, but Lightning's XLA strategy starts its own ranks; "
                 "run the script with python alone"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from .. import _runtime
+from . import places
 
 _VARIABLE = "_XLA_COLL_ROSTER"  # the launcher's process id, and its directory
 _POLL_SECONDS = 0.01
@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.01
 @dataclasses.dataclass
 class _Membership:
     directory: Path
-    place: _runtime.Place
+    place: places.Place  # as launched, which names this rank's files whatever it becomes later
     meetings: int = 0
 
 
@@ -50,13 +50,15 @@ def for_children() -> Iterator[None]:
 def join_as_child() -> None:
     """Joins the roster of `for_children`. What a rank starts has its variables, but is no rank."""
     launcher, _, directory = os.environ.get(_VARIABLE, "").partition(":")
-    if launcher == str(os.getppid()) and (place := _runtime.launcher_place()):
-        join(Path(directory), place)
+    if launcher == str(os.getppid()):
+        join(Path(directory))
 
 
-def join(directory: Path, place: _runtime.Place) -> None:
+def join(directory: Path) -> None:
+    """Joins as the rank that the launcher's variables name."""
     global _own
-    _own = _Membership(directory, place)
+    if place := places.launched():
+        _own = _Membership(directory, place)
 
 
 def leave() -> None:
@@ -66,7 +68,7 @@ def leave() -> None:
             (_own.directory / f"exited {_own.place.rank}").touch()
 
 
-def has_exited(peer: int, place: _runtime.Place) -> bool:
+def has_exited(peer: int, place: places.Place) -> bool:
     """Whether that rank has left. The roster knows no world but the one that was launched."""
     return _own is not None and _own.place == place and (_own.directory / f"exited {peer}").exists()
 

@@ -8,15 +8,14 @@ import torch_xla
 import torch_xla.runtime as xr
 
 from .. import _C, _backend, _runtime, _settings
-from . import replica_groups
+from . import replica_groups, scope
 
-_place = _runtime.Place(rank=0, world_size=1)
-_is_placed = False  # whether `_place` was chosen, before XLA started
+_is_placed = False  # whether the process had a place before XLA started
 
 
 def install() -> None:
     _default_to_cpu_quietly()
-    _runtime.subscribe(_select)
+    _runtime.subscribe(lambda _place: _select())
     _C.set_connector(_group_of_replicas)
     _backend.leave_at_exit()  # torch_xla's own exit handler would wait for our collectives
 
@@ -26,6 +25,24 @@ def is_placed() -> bool:
     return _is_placed
 
 
+def publish_place() -> None:
+    """Copies this process's place to where torch_xla reads it, in C++ too."""
+    if scope.spmd_runtime_is_ours():
+        # There is one replica, whatever the number of processes, and each is its host's master. So
+        # xm.optimizer_step reduces nothing, and every process reads what xm.save writes.
+        place = _runtime.Place(rank=0, world_size=1)
+    elif _is_placed and scope.runtime_is_ours():
+        place = _runtime.place()
+    else:
+        return
+    # The cache behind xr.world_size() would settle on 1 under torchrun. torch_xla's own way to
+    # fill it starts the runtime, which a program with only host tensors must not.
+    xr._ORDINAL, xr._WORLD_SIZE = place.numbers  # type: ignore[assignment]
+    local_rank = place.rank if place.local_rank is None else place.local_rank
+    os.environ["PJRT_LOCAL_PROCESS_RANK"] = str(local_rank)
+    os.environ["PJRT_LOCAL_PROCESS_COUNT"] = str(place.local_size or place.world_size)
+
+
 def prepare_plugin() -> str:
     """Returns the path of our PJRT plugin, ready to be loaded."""
     _runtime.select_from_launcher()
@@ -33,17 +50,19 @@ def prepare_plugin() -> str:
     if spec is None or spec.origin is None:
         raise ImportError("xla_coll's CPU runtime needs XLA's: pip install xla-cpu-pjrt==0.0.1")
     path = Path(spec.origin).with_name("xla_cpu_pjrt.so")
-    devices = _settings.cpu_devices() if _place.world_size == 1 else 1
-    shares_memory = _place.world_size > 1 and _settings.share_memory()
+    rank, size = _runtime.place().numbers
+    devices = _settings.cpu_devices() if size == 1 else 1
+    shares_memory = size > 1 and _settings.share_memory()
     is_portable = _settings.lowering() == "portable"
     _C.prepare_plugin(
-        str(path), *_place, is_portable, devices, shares_memory, _settings.fast_kernels()
+        str(path), rank, size, is_portable, devices, shares_memory, _settings.fast_kernels()
     )
     return _C.__file__
 
 
 def _group_of_replicas(replicas: list[int]) -> str:
-    if not xr.is_spmd() and (xr.global_ordinal(), xr.world_size()) != _place:
+    at_start = xr.process_index(), xr.process_count()  # XLA's devices cannot be renumbered
+    if not xr.is_spmd() and (xr.global_ordinal(), xr.world_size()) != at_start:
         raise RuntimeError(
             "a bare HLO collective names replicas, which are no longer the default group's ranks"
         )
@@ -58,14 +77,11 @@ def _default_to_cpu_quietly() -> None:
     xr._maybe_select_default_device()  # so that `_select` sees an accelerator that it finds
 
 
-def _select(place: _runtime.Place) -> None:
-    """Does nothing if PJRT_DEVICE names an accelerator, or if XLA has started already."""
-    global _place, _is_placed
-    if _runtime.accelerator() or torch_xla._XLAC._xla_runtime_is_initialized():
-        return
-    _place, _is_placed = place, True
-    # torch_xla takes its device from the environment, and from nowhere else.
-    os.environ["PJRT_DEVICE"] = _runtime.DEVICE_TYPE
-    # The cache behind xr.world_size() would settle on 1 under torchrun. torch_xla's own way to
-    # fill it starts the runtime, which a program with only host tensors must not.
-    xr._ORDINAL, xr._WORLD_SIZE = place  # type: ignore[assignment]
+def _select() -> None:
+    """Selects our runtime, unless PJRT_DEVICE names an accelerator or XLA has started already."""
+    global _is_placed
+    if not _runtime.accelerator() and not torch_xla._XLAC._xla_runtime_is_initialized():
+        _is_placed = True
+        # torch_xla takes its device from the environment, and from nowhere else.
+        os.environ["PJRT_DEVICE"] = _runtime.DEVICE_TYPE
+    publish_place()

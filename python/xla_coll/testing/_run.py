@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _C, _requirements, _runtime
-from .._launch import loopback, roster
+from .._launch import loopback, places, roster
 from . import _pickling, _rank
 from ._faults import Fault
 from ._workers import Workers
@@ -97,13 +97,8 @@ class _Job(Workers):
         super().__init__(size, hosts, env, timeout=None, xla=mode != "host", preload=preload)
 
     def preparation(self, rank: int) -> Callable[[], None]:
-        hosts = list(self._hosts or "0" * self.size)
         variables = {
-            "RANK": rank,
-            "WORLD_SIZE": self.size,
-            "LOCAL_RANK": hosts[:rank].count(hosts[rank]),
-            "LOCAL_WORLD_SIZE": hosts.count(hosts[rank]),
-            "GROUP_RANK": list(dict.fromkeys(hosts)).index(hosts[rank]),
+            **places.as_variables(places.among(list(self._hosts or "0" * self.size), rank)),
             "MASTER_ADDR": loopback.ADDRESS,
             "MASTER_PORT": self._reserved.getsockname()[1],
             "TORCHELASTIC_RUN_ID": "xla_coll.testing",
@@ -122,10 +117,9 @@ def _prepare(variables: dict[str, object]) -> None:
 
 def _as_job(call: Callable[[], Any], mode: Mode, directory: Path, timeout: float | None) -> bytes:
     """Makes a default group if there is a `timeout` for it."""
-    place = _runtime.Place(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    roster.join(directory, place)
+    roster.join(directory)
     if timeout is not None:
-        _rank.join_group(directory / "store", *place, timeout)
+        _rank.join_group(directory / "store", *_runtime.place().numbers, timeout)
     # Forked or reused ranks would draw the same numbers, and hide a missing broadcast.
     numpy.random.seed()
     seed = torch.default_generator.seed()

@@ -21,19 +21,16 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from .._launch import places
 from .._requirements import LIBPYTHON
 
 # What would give a rank its client's own place in a job, or its client's devices.
 _NOT_INHERITED = (
+    *places.TORCHRUN,
     "CPU_NUM_DEVICES",
-    "GROUP_RANK",
-    "LOCAL_RANK",
-    "LOCAL_WORLD_SIZE",
     "MASTER_PORT",
     "PJRT_LOCAL_",
-    "RANK",
     "TORCHELASTIC_",
-    "WORLD_SIZE",
     "XLA_USE_SPMD",
 )
 

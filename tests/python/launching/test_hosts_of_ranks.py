@@ -12,7 +12,7 @@ import torch_xla.runtime as xr
 import xla_coll
 from xla_coll import testing
 
-LOCAL = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
+LOCAL = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")
 # For ranks on the hosts "aba": the local rank, the ranks of the host, the host, and its master.
 EXPECTED = [(0, 2, 0, True), (0, 1, 1, True), (1, 2, 0, False)]
 
@@ -84,6 +84,16 @@ def test_a_sync_waits_for_nobody_to_say_where_they_are():
     env = {"RANK": "0", "WORLD_SIZE": "2"}
     with testing.Workers(1, hosts="a", env=env, timeout=None) as alone:
         assert alone.run(sync, limit=60) == [False]
+
+
+def test_a_sync_saves_metrics_on_each_hosts_master(tmp_path):
+    def sync():
+        forget_local_variables()
+        os.environ["XLA_METRICS_FILE"] = str(tmp_path / os.environ["RANK"])
+        torch_xla.sync()
+
+    on_hosts(sync)
+    assert sorted(os.listdir(tmp_path)) == ["0.0", "1.0"]
 
 
 def test_ranks_that_share_no_memory_are_still_on_one_host():

@@ -11,6 +11,7 @@ from typing import Any
 import torch_xla
 
 from ... import _runtime
+from ..._launch import places
 from .. import runtime, scope
 
 _XLAC = torch_xla._XLAC
@@ -46,9 +47,9 @@ def refuse_to_ignore_launcher() -> None:
     """Raises if a launcher says that there are several ranks, and XLA does not know its own."""
     if runtime.is_placed() or _runtime.accelerator():
         return
-    if not (sign := _runtime.sign_of_several_ranks()):
+    if not (sign := places.sign_of_several_ranks()):
         return
-    if _runtime.launcher_place() is None:
+    if places.launched() is None:
         fix = (
             "set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each process, or call "
             'dist.init_process_group("xla_coll") before the first use of an XLA device'

@@ -21,7 +21,7 @@ import torch_xla.runtime as xr
 from torch_xla._internal import pjrt
 
 from ... import _C, _runtime, _settings
-from ..._launch import loopback, roster
+from ..._launch import loopback, places, roster
 from .. import replica_groups
 from . import late_ranks
 
@@ -68,16 +68,15 @@ def become_rank(rank: int, size: int) -> None:
         return
     directory, _, port = launch.rpartition(":")
     _store = store = _store_in(directory)
-    roster.join(Path(directory), _runtime.Place(rank, size))
+    os.environ.update(places.as_variables(places.among([0] * size, rank)), CPU_NUM_DEVICES="1")
+    roster.join(Path(directory))
     loopback.confine_stores()
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), CPU_NUM_DEVICES="1")
-    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size), GROUP_RANK="0")
     os.environ.update(MASTER_ADDR=loopback.ADDRESS, MASTER_PORT=port)
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(_runtime.threads_for_each(size))
-    _runtime.select(rank, size)
+    _runtime.select_from_launcher()
     replica_groups.meet_at(store)  # MASTER_PORT stays free for the program
     # The processes are a pool, in which a quick one would go on to run a second rank.
     store.set(f"xla_coll/started/{rank}", "")
@@ -85,7 +84,7 @@ def become_rank(rank: int, size: int) -> None:
 
 
 def become_only_rank() -> None:
-    if not _runtime.launcher_place():
+    if not places.launched():
         late_ranks.refuse_to_ignore_launcher()
         os.environ["CPU_NUM_DEVICES"] = "1"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -109,7 +108,7 @@ def _store_in(directory: str) -> dist.Store:
 
 
 def _has_peers() -> bool:
-    place = _runtime.launcher_place()
+    place = places.launched()
     return place is not None and place.world_size > 1
 
 
