@@ -25,11 +25,9 @@ def select(rank: int, world_size: int) -> None:
     """Makes this process that rank, whatever the launcher has said, and asks for our runtime."""
     global _variables_seen, _is_renumbered
     _variables_seen = places.launched()
-    if _place is None or _place.numbers == (rank, world_size):
-        _record(_place or Place(rank, world_size))
-    else:
-        _is_renumbered = True
-        _record(Place(rank, world_size))
+    is_same = _place is None or _place.numbers == (rank, world_size)
+    _is_renumbered |= not is_same
+    _record(_place if _place and is_same else Place(rank, world_size))
 
 
 def select_from_launcher() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch.distributed as dist
 import torch_xla.runtime as xr
 
-from .. import _C, _backend, _runtime
+from .. import _C, _backend
 from .. import _c10d as c10d
 from . import replicas
 
@@ -29,30 +29,30 @@ def group_of(ordinals: Sequence[int]) -> str:
         return dist.group.WORLD.group_name  # type: ignore[union-attr]
     name = "ranks:" + ",".join(map(str, ranks))
     if not _C.has_group(name):
-        world, own = dist.group.WORLD, place()
-        store = _launcher_store() if world is None else c10d.default_store()
+        world = dist.group.WORLD
+        rank, size = _numbers()
+        store = _launcher_store(size) if world is None else c10d.default_store()
         _backend.connect(
             dist.PrefixStore(f"{_backend.NAME}/{name}", store),
             name,
             ranks,
-            ranks.index(own.rank),
-            own.world_size,
+            ranks.index(rank),
+            size,
             dist.default_pg_timeout if world is None else c10d.timeout_of(world),
             _C.Role.IMPLICIT,
         )
     return name
 
 
-def place() -> _runtime.Place:
-    """This process's rank among those that `group_of` speaks of."""
+def _numbers() -> tuple[int, int]:
+    """This process's rank among those that `group_of` speaks of, and their count."""
     if xr.is_spmd():
-        return _runtime.Place(xr.process_index(), xr.process_count())
-    return _runtime.Place(*replicas.ranks_of([xr.global_ordinal()]), xr.world_size())
+        return xr.process_index(), xr.process_count()
+    return replicas.ranks_of([xr.global_ordinal()])[0], xr.world_size()
 
 
-def _launcher_store() -> dist.Store:
+def _launcher_store(size: int) -> dist.Store:
     global _store
     if _store is None:
-        is_alone = place().world_size == 1
-        _store = dist.HashStore() if is_alone else next(dist.rendezvous("env://"))[0]
+        _store = dist.HashStore() if size == 1 else next(dist.rendezvous("env://"))[0]
     return _store

@@ -117,3 +117,15 @@ def test_survivors_find_their_hosts_anew(tmp_path):
             return whereabouts()
 
     assert on_hosts(go_on_without_rank_0) == [None, (0, 1, 0, True), (0, 1, 1, True)]
+
+
+def test_ordinals_follow_new_ranks_and_replicas_do_not(tmp_path):
+    def swap():
+        tensor, rank = torch.ones(1).to("xla"), 1 - xr.global_ordinal()
+        store = dist.FileStore(str(tmp_path / "store"))
+        dist.init_process_group("xla_coll", store=store, rank=rank, world_size=2)
+        with pytest.raises(ValueError, match="no longer the default group's ranks"):
+            xm.all_reduce.__wrapped__("sum", tensor, pin_layout=False).cpu()
+        return xr.global_ordinal(), xr.local_ordinal(), xr.process_index()
+
+    assert testing.run(swap, group=False) == [(1, 1, 0), (0, 0, 1)]

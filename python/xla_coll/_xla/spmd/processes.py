@@ -9,14 +9,13 @@ import torch_xla.runtime as xr
 import wrapt
 
 from ... import _C, _runtime, _settings
-from .. import replica_groups, scope
+from .. import replica_groups, runtime, scope
 from . import lineage
 
 _Function = Callable[..., Any]
 
 
 def install() -> None:
-    _runtime.subscribe(lambda _place: _become_host())
     stock_use_spmd, stock_master_ip = xr.use_spmd, xr.get_master_ip
 
     @functools.wraps(stock_use_spmd)
@@ -27,7 +26,7 @@ def install() -> None:
                 "use xs.mark_sharding"
             )
         stock_use_spmd(auto)
-        _become_host()
+        runtime.publish_place()
 
     # CheckpointManager starts XLA's coordinator there.
     @functools.wraps(stock_master_ip)
@@ -41,16 +40,6 @@ def install() -> None:
 
 def install_meshes() -> None:
     wrapt.wrap_function_wrapper("torch_xla.distributed.spmd.xla_sharding", "Mesh.__init__", _join)
-
-
-def _become_host() -> None:
-    """There is one replica, whatever the number of processes, and each is its host's master.
-
-    So ``xm.optimizer_step`` reduces nothing, and every process reads what ``xm.save`` writes.
-    """
-    if scope.spmd_runtime_is_ours():
-        xr._ORDINAL, xr._WORLD_SIZE = 0, 1  # type: ignore[assignment]
-        os.environ.update(PJRT_LOCAL_PROCESS_RANK="0", PJRT_LOCAL_PROCESS_COUNT="1")
 
 
 def _join(stock: _Function, _mesh: object, args: Any, kwargs: Any) -> None:
