@@ -12,7 +12,7 @@ import torch_xla.runtime as xr
 import xla_coll
 from xla_coll import testing
 
-LOCAL = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
+LOCAL = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")
 # For ranks on the hosts "aba": the local rank, the ranks of the host, the host, and its master.
 EXPECTED = [(0, 2, 0, True), (0, 1, 1, True), (1, 2, 0, False)]
 
@@ -86,6 +86,16 @@ def test_a_sync_waits_for_nobody_to_say_where_they_are():
         assert alone.run(sync, limit=60) == [False]
 
 
+def test_a_sync_saves_metrics_on_each_hosts_master(tmp_path):
+    def sync():
+        forget_local_variables()
+        os.environ["XLA_METRICS_FILE"] = str(tmp_path / os.environ["RANK"])
+        torch_xla.sync()
+
+    on_hosts(sync)
+    assert sorted(os.listdir(tmp_path)) == ["0.0", "1.0"]
+
+
 def test_ranks_that_share_no_memory_are_still_on_one_host():
     def ask():
         forget_local_variables()
@@ -107,3 +117,15 @@ def test_survivors_find_their_hosts_anew(tmp_path):
             return whereabouts()
 
     assert on_hosts(go_on_without_rank_0) == [None, (0, 1, 0, True), (0, 1, 1, True)]
+
+
+def test_ordinals_follow_new_ranks_and_replicas_do_not(tmp_path):
+    def swap():
+        tensor, rank = torch.ones(1).to("xla"), 1 - xr.global_ordinal()
+        store = dist.FileStore(str(tmp_path / "store"))
+        dist.init_process_group("xla_coll", store=store, rank=rank, world_size=2)
+        with pytest.raises(ValueError, match="no longer the default group's ranks"):
+            xm.all_reduce.__wrapped__("sum", tensor, pin_layout=False).cpu()
+        return xr.global_ordinal(), xr.local_ordinal(), xr.process_index()
+
+    assert testing.run(swap, group=False) == [(1, 1, 0), (0, 0, 1)]
