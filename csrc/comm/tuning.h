@@ -26,6 +26,8 @@ inline constexpr size_t kOnePassAllReduceBytes = 128 * kKiB;
 // From this size of its inputs, a call in a graph has peers read them where they lie. That saves a
 // copy, and costs a second round.
 inline constexpr size_t kMinLentBytes = 64 * kKiB;
+// How often a process looks whether the ranks whose heaps it has mapped still live.
+inline constexpr std::chrono::milliseconds kHeapWatchInterval{250};
 
 // How many plans of host calls a thread keeps.
 inline constexpr size_t kRecentPlans = 64;
@@ -46,6 +48,14 @@ inline constexpr int kSpinIterations = 200;
 inline constexpr std::chrono::microseconds kSpinTime{200};
 inline constexpr std::chrono::microseconds kYieldTime{1000};
 inline constexpr std::chrono::milliseconds kWatchInterval{50};
+// While calls keep coming, the progress thread looks for new ones this often, and is not woken.
+inline constexpr std::chrono::microseconds kNapTime{500};
+// The caller itself starts an asynchronous collective up to the first size. From the second, it
+// wakes the progress thread at once.
+inline constexpr size_t kEagerBytes = 64 * kKiB;
+inline constexpr size_t kUrgentBytes = 4 * kMiB;
+// How many threads run callbacks, unless all of them are blocked.
+inline constexpr size_t kCallbackThreads = 4;
 // How long a rank on another host has to answer a question or a farewell.
 inline constexpr std::chrono::milliseconds kReplyTimeout{500};
 // A rank that is lost may have finished its part of a call. So a wait for other ranks goes on for

@@ -18,9 +18,11 @@ void Group::MakeRoomFor(std::string_view name, Role role) {
 }
 
 std::shared_ptr<Group> Group::Open(std::shared_ptr<comm::Communicator> communicator, int world_size,
-                                   Role role) {
-  auto group = std::make_shared<Group>(std::move(communicator), world_size, role);
+                                   Role role, const c10::intrusive_ptr<c10d::Store>& store) {
+  auto group = std::make_shared<Group>(std::move(communicator), world_size, role, store);
   Registry::Get().Add(group, role == Role::kDefault);
+  // Another thread may have started XLA while the ranks met.
+  if (const auto own = Device::KnownReplica()) group->replicas_.Publish(group->info(), *own);
   return group;
 }
 
@@ -50,26 +52,12 @@ void Group::CloseAll() {
   for (const auto& group : Registry::Get().All()) static_cast<Group&>(*group).Close();
 }
 
-HostQueue& Group::queue() {
-  ThrowIfInherited();
-  return *queue_;
-}
-
-void Group::AwaitQueuedUses(const Tensors& read, const Tensors& written) {
-  if (queue().idle()) return;
-  if (const auto ticket = queue_->LastConflict(Footprint(read, written))) {
-    LaunchLazyCollectives();
-    queue_->RunThrough(*ticket);
-  }
-}
-
 void Group::Close() {
   if (inherited()) return Registry::Get().Remove(*this);
   if (closed_.exchange(true)) return;
   const auto leave = c10::make_scope_exit([&] {
-    queue_->Stop();
+    communicator()->queue(comm::ChannelId::kHost).Flush();
     Registry::Get().Remove(*this);
-    waiters_.Join();
   });
   FinishLazyCollectives();
 }

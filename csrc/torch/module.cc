@@ -6,19 +6,22 @@
 
 #include "comm/diagnostics/planned_faults.h"
 #include "comm/diagnostics/recorder.h"
-#include "comm/process/interrupt.h"
 #include "comm/process/unread_failures.h"
 #include "comm/registry.h"
 #include "comm/tuning.h"
-#include "torch/c10d/blocking_entry.h"
 #include "torch/c10d/connect.h"
 #include "torch/c10d/process_group.h"
+#include "torch/ctrl_c.h"
+#include "torch/host/byte_range.h"
+#include "torch/host/host_calls.h"
 #include "torch/lazy/bindings.h"
+#include "torch/lazy/mixed_operands.h"
 #include "torch/lazy/order.h"
 #include "torch/lazy/stand_in.h"
 #include "torch/ops/python_entry.h"
 #include "xla/lowering/lower.h"
 #include "xla/order/call_log.h"
+#include "xla/pjrt/bare_groups.h"
 #include "xla/pjrt/handler.h"
 #include "xla/pjrt/plugin.h"
 #include "xla/spmd/lineage.h"
@@ -56,7 +59,6 @@ void BindGroups(py::module_& module) {
           },
           "output"_a, "input"_a, "output_split_sizes"_a, "input_split_sizes"_a, "timeout"_a,
           WithoutGil());
-  AddBlockingEntries(py::type::of<ProcessGroup>());
   py::enum_<Group::Role>(module, "Role")
       .value("DEFAULT", Group::Role::kDefault)
       .value("SUBGROUP", Group::Role::kSubgroup)
@@ -66,20 +68,23 @@ void BindGroups(py::module_& module) {
       [](const c10::intrusive_ptr<c10d::Store>& store, std::string name,
          const std::vector<int>& ranks, GroupRank rank, int world_size, Group::Role role,
          std::chrono::milliseconds timeout, bool share_memory, std::string host_label,
-         std::string ucx_library, bool is_own_ucx, std::string interfaces) {
+         std::optional<ReplicaId> replica, std::string ucx_library, bool is_own_ucx,
+         std::string interfaces, std::function<bool(int)> has_exited) {
+        const std::optional<ReplicaId> known = Device::KnownReplica();
         const GroupOptions options{std::move(name),
                                    ToGlobal(ranks),
                                    rank,
                                    world_size,
                                    role,
                                    timeout,
-                                   {share_memory, std::move(host_label)},
-                                   {{std::move(ucx_library), is_own_ucx}, std::move(interfaces)}};
+                                   {share_memory, std::move(host_label), known ? known : replica},
+                                   {{std::move(ucx_library), is_own_ucx}, std::move(interfaces)},
+                                   std::move(has_exited)};
         return c10::make_intrusive<ProcessGroup>(store, Connect(store, options), timeout);
       },
       "store"_a, "name"_a, "ranks"_a, "rank"_a, "world_size"_a, "role"_a, "timeout"_a,
-      "share_memory"_a, "host_label"_a, "ucx_library"_a, "is_own_ucx"_a, "interfaces"_a,
-      WithoutGil());
+      "share_memory"_a, "host_label"_a, "replica"_a, "ucx_library"_a, "is_own_ucx"_a,
+      "interfaces"_a, "has_exited"_a, WithoutGil());
   module.def("has_group", [](const std::string& name) { return Group::Find(name) != nullptr; });
   module.def("group_ranks", [](const std::string& name) {
     const auto group = Group::Resolve(name, "group_ranks");
@@ -116,14 +121,16 @@ void BindGroups(py::module_& module) {
   module.def(
       "protect_inputs",
       [](const std::string& group, const Tensors& inputs, const Tensors& outputs) {
-        Group::Resolve(group, "protect_inputs")->AwaitQueuedUses(inputs, {});
+        if (std::ranges::any_of(inputs, IsHostMemory)) {
+          HostCalls(*Group::Resolve(group, "protect_inputs")).Flush();
+        }
         return ProtectFromEarlierOutputs(inputs, outputs);
       },
       WithoutGil());
   module.def("launch_if_futures_are_open", [] {
     if (HasOpenFutures()) LaunchLazyCollectives();
   });
-  module.def("set_interruptible", comm::SetInterruptible);
+  module.def("set_interruptible", SetInterruptible);
   module.def("exit_if_any_failure_is_unread", comm::ExitIfAnyFailureIsUnread);
   module.def("configure_trace", [](int rank, int world_size, std::string directory) {
     comm::Recorder::Get().Configure(GlobalRank{rank}, world_size, std::move(directory));
@@ -162,6 +169,7 @@ void BindTuning(py::module_& module) {
 void BindRuntime(py::module_& module) {
   module.def("install_xla_stand_in", InstallXlaStandIn);
   module.def("remove_xla_stand_in", RemoveXlaStandIn);
+  module.def("adopt_mixed_operands", AdoptMixedOperands);
   module.def("prepare_plugin", [](const std::string& path, int rank, int world_size,
                                   bool is_portable, int devices, bool shares_memory,
                                   bool fast_kernels) {
@@ -169,13 +177,23 @@ void BindRuntime(py::module_& module) {
         path, {GlobalRank{rank}, world_size, is_portable, devices, shares_memory, fast_kernels});
   });
   module.def("set_shard_source", spmd::Lineage::SetShardSource);
+  module.def("set_replica_check",
+             [](bool checks) { spmd::Lineage::Get().set_checks_replicas(checks); });
+  module.def(
+      "hash_values",
+      [](const at::Tensor& host) {
+        const at::Tensor dense = host.resolve_conj().resolve_neg().contiguous();
+        return spmd::HashBytes({static_cast<const std::byte*>(dense.data_ptr()), dense.nbytes()});
+      },
+      WithoutGil());
+  module.def("graphs_lack_groups", pjrt::BareGroups::AnyIsMissing);
   module.def("plugin_is_running", pjrt::PluginIsRunning);
   module.def("set_connector", [](const std::function<std::string(std::vector<int>)>& connect) {
     comm::Registry::Get().set_connector([connect](const std::vector<GlobalRank>& members) {
       std::vector<int> ranks;
       ranks.reserve(members.size());
       for (const GlobalRank member : members) ranks.push_back(static_cast<int>(member));
-      return connect(std::move(ranks));
+      return KeepingInterrupt([&] { return connect(ranks); });
     });
   });
   module.def("graph_calls_run", [] { return order::CallLog::Get().taken(); });
@@ -187,14 +205,20 @@ void BindRuntime(py::module_& module) {
   // The module of a call, given in the form of Serialize, for checking it with other XLA builds.
   module.def(
       "lower",
-      [](const std::string& call, const std::vector<int>& ranks, int world_size, GroupRank rank,
-         int64_t capacity) {
+      [](const std::string& call, std::vector<ReplicaId> replicas, int replica_count,
+         GroupRank rank, int64_t capacity, bool pin_layout, bool reduces_in_float32) {
         const Call parsed = ParseCall(call);
-        const lowering::Target target{"", ToGlobal(ranks), world_size, rank, capacity};
+        const lowering::Target target{.replicas = std::move(replicas),
+                                      .replica_count = replica_count,
+                                      .rank = rank,
+                                      .capacity = capacity,
+                                      .pin_layout = pin_layout,
+                                      .reduces_in_float32 = reduces_in_float32};
         lowering::RequirePortable(parsed, target);
         return py::bytes(lowering::Lower(parsed, target));
       },
-      "call"_a, "ranks"_a, "world_size"_a, "rank"_a = 0, "capacity"_a = 0);
+      "call"_a, "replicas"_a, "replica_count"_a, "rank"_a = 0, "capacity"_a = 0,
+      "pin_layout"_a = false, "reduces_in_float32"_a = false);
 }
 
 }  // namespace
@@ -205,8 +229,8 @@ PYBIND11_MODULE(_C, module) {
       std::rethrow_exception(std::move(error));
     } catch (const CommError& failure) {
       comm::NoteFailureRead(failure.what());
-      PyErr_SetString(py::module_::import("torch.distributed").attr("DistBackendError").ptr(),
-                      failure.what());
+      SetErrorUnlessInterrupted(
+          py::module_::import("torch.distributed").attr("DistBackendError").ptr(), failure.what());
     } catch (const std::system_error& failure) {
       PyErr_SetString(PyExc_OSError, failure.what());
     }

@@ -16,6 +16,8 @@ namespace {
 
 // For the memory, the sockets that hand it over, and what the store or a wire opens meanwhile.
 constexpr size_t kSpareDescriptors = 8;
+// Between attempts on a leader whose backlog is full.
+constexpr std::chrono::milliseconds kConnectPause{1};
 
 // Asking first leaves enough to tell the other ranks. Besides, UCX stops listening if it cannot
 // accept a connection.
@@ -77,12 +79,15 @@ std::shared_ptr<Network> JoinNetwork(GroupInfo& group, const WireOptions& option
 // How the ranks of a host find each other.
 struct LocalAddress {
   std::string socket;  // reaching it proves that a file can be passed
+  uid_t user = 0;
+  ReplicaId replica = -1;  // if it is not known
   std::string host_label;
 
-  std::string Text() const { return Cat(socket, " ", host_label); }
+  std::string Text() const { return Cat(socket, " ", user, " ", replica, " :", host_label); }
   static LocalAddress Parse(const std::string& text) {
-    const size_t space = text.find(' ');
-    return {text.substr(0, space), text.substr(space + 1)};
+    LocalAddress address{.host_label = text.substr(text.find(':') + 1)};
+    std::istringstream(text) >> address.socket >> address.user >> address.replica;
+    return address;
   }
 };
 
@@ -91,13 +96,30 @@ std::shared_ptr<SharedMemory> HandOutMemory(const GroupInfo& group, const Descri
   auto memory =
       std::make_shared<SharedMemory>(SharedMemory::Create("xla_coll", Segment::Bytes(group)));
   for (size_t waiting = group.RanksLedBy(group.rank).size() - 1; waiting != 0;) {
-    roll_call.AwaitReadable(listener);
+    roll_call.Await([&] { return IsReadable(listener, tuning::kWatchInterval); });
     if (const Descriptor follower = Accept(listener)) {
       SendFile(follower, memory->fd());
       --waiting;
     }
   }
   return memory;
+}
+
+std::shared_ptr<SharedMemory> FetchMemory(const GroupInfo& group, const LocalAddress& leader,
+                                          Connection to_leader, RollCall& roll_call) {
+  roll_call.Await([&] {
+    if (!to_leader.is_busy) {
+      return !to_leader.socket || IsReadable(to_leader.socket, tuning::kWatchInterval);
+    }
+    std::this_thread::sleep_for(kConnectPause);
+    to_leader = TryConnect(leader.socket);
+    return false;
+  });
+  Descriptor file = to_leader.socket ? ReceiveFile(to_leader.socket) : Descriptor();
+  if (!file) {
+    roll_call.Fail(Cat(group.Mention({group.leader()}), " could not provide shared memory"));
+  }
+  return std::make_shared<SharedMemory>(std::move(file));
 }
 
 }  // namespace
@@ -109,23 +131,25 @@ Transports Rendezvous(GroupInfo& group, Store& store, const Locality& locality,
   const auto own_address = [&] {
     RequireDescriptors(kSpareDescriptors);
     std::random_device random;
-    const LocalAddress address{Cat("xla_coll.", random(), ".", random(), ".", random()),
-                               locality.host_label};
+    const LocalAddress address{Cat("xla_coll.", random(), ".", random(), ".", random()), geteuid(),
+                               locality.replica.value_or(-1), locality.host_label};
     if (locality.share_memory) listener = Listen(address.socket);
     return address.Text();
   };
   std::vector<LocalAddress> addresses;
   for (const std::string& text : roll_call.Begin(own_address)) {
-    addresses.push_back(LocalAddress::Parse(text));
+    const LocalAddress& address = addresses.emplace_back(LocalAddress::Parse(text));
+    group.replicas.push_back(address.replica < 0 ? std::nullopt : std::optional(address.replica));
   }
 
-  Descriptor to_leader;
+  Connection to_leader;
   const auto own_leader = [&] {
     GroupRank leader = locality.share_memory ? 0 : group.rank;
     for (; leader < group.rank; ++leader) {
       if (addresses[leader].host_label != locality.host_label) continue;
       to_leader = TryConnect(addresses[leader].socket);
-      if (to_leader) break;
+      // A leader accepts only after this exchange, but a full backlog shows that it can be reached.
+      if (to_leader.socket || (to_leader.is_busy && addresses[leader].user == geteuid())) break;
     }
     return Cat(leader);
   };
@@ -134,15 +158,10 @@ Transports Rendezvous(GroupInfo& group, Store& store, const Locality& locality,
 
   Transports transports;
   if (group.SpansHosts()) transports.network = JoinNetwork(group, wire, roll_call);
-  if (!to_leader) {
-    transports.memory = HandOutMemory(group, listener, roll_call);
-    return transports;
-  }
-  roll_call.AwaitReadable(to_leader);
-  Descriptor file = ReceiveFile(to_leader);
-  if (!file)
-    roll_call.Fail(Cat(group.Mention({group.leader()}), " could not provide shared memory"));
-  transports.memory = std::make_shared<SharedMemory>(std::move(file));
+  roll_call.End();
+  transports.memory = group.leader() == group.rank ? HandOutMemory(group, listener, roll_call)
+                                                   : FetchMemory(group, addresses[group.leader()],
+                                                                 std::move(to_leader), roll_call);
   return transports;
 }
 

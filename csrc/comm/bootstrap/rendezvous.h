@@ -16,6 +16,7 @@ struct Locality {
   bool share_memory = true;
   // Ranks share memory only if they can, and their labels are equal.
   std::string host_label;
+  std::optional<ReplicaId> replica;
 };
 
 struct Transports {
@@ -23,9 +24,9 @@ struct Transports {
   std::shared_ptr<Network> network;      // if the group spans hosts
 };
 
-// Fills in the group's id and leaders. Only if it spans hosts does it get addresses and a network,
-// which is that of the process's other groups if they have one. Throws CommError naming the ranks
-// that did not come, or the one that failed.
+// Fills in the group's id, leaders and replicas. Only if it spans hosts does it get addresses and a
+// network, which is that of the process's other groups if they have one. Throws CommError naming
+// the ranks that did not come, or the one that failed.
 Transports Rendezvous(GroupInfo& group, Store& store, const Locality& locality,
                       const WireOptions& wire, Patience patience);
 

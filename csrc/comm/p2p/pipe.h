@@ -4,11 +4,16 @@
 // Bytes go through a small ring while the reader keeps up. What does not fit goes to the overflow:
 // blocks past the mapped part of the segment's file, which take memory until they are read. The
 // writer returns to the ring only once the overflow is empty, so the ring's bytes are the older.
+//
+// The overflow's blocks form a chain, in which each ends with the number of the next. The writer
+// takes those again that have been read, so the file grows only with what is unread at one time.
 #pragma once
 
 #include <algorithm>
 #include <chrono>
+#include <deque>
 #include <optional>
+#include <set>
 #include <span>
 #include <thread>
 
@@ -38,31 +43,41 @@ class Pipe {
   PipeState& state() const { return *place_.state; }
 
   // Calls visit(address, size) on `bytes` from `position` on, a step at a time. After each step it
-  // moves `position` and notifies `wakeup`, so that the other end works meanwhile. at(position)
+  // moves `position` and notifies the other end, so that it works meanwhile. at(position)
   // gives the bytes that are contiguous from there.
   template <typename At, typename Visit>
-  static void Walk(std::atomic<uint64_t>& position, size_t bytes, SharedCondition& wakeup,
+  static void Walk(std::atomic<uint64_t>& position, size_t bytes, RankState& other_end,
                    const At& at, const Visit& visit);
   template <typename Fill>
   size_t WriteToRing(size_t limit, const Fill& fill);
 
   std::span<std::byte> InRing(uint64_t position) const;
   std::span<std::byte> InOverflow(uint64_t position, bool writing);
-  void RestartOverflow();
+  uint64_t TakeBlock();
   size_t BlockOffset(uint64_t block) const;
-  void Discard(uint64_t block) const;
 
   const SharedMemory& memory_;
   PipePlace place_;
-  SharedCondition& source_wakeup_;
-  SharedCondition& target_wakeup_;
+  RankState& source_;
+  RankState& target_;
   bool ring_is_reserved_ = false;
-  std::optional<Mapping> mapping_;  // of one block of the overflow
-  uint64_t mapped_block_ = 0;
+
+  // The block of the overflow that this end is in, and the position of its first byte.
+  uint64_t block_ = 0;
+  uint64_t block_start_ = 0;
+  std::optional<Mapping> mapping_;
+
+  // The writer's other blocks.
+  struct FullBlock {
+    uint64_t block;
+    uint64_t end;  // the position after its last byte
+  };
+  std::deque<FullBlock> full_;
+  std::set<uint64_t> free_;
 };
 
 template <typename At, typename Visit>
-void Pipe::Walk(std::atomic<uint64_t>& position, size_t bytes, SharedCondition& wakeup,
+void Pipe::Walk(std::atomic<uint64_t>& position, size_t bytes, RankState& other_end,
                 const At& at, const Visit& visit) {
   uint64_t next = position.load(std::memory_order_relaxed);
   for (const uint64_t end = next + bytes; next < end;) {
@@ -70,7 +85,7 @@ void Pipe::Walk(std::atomic<uint64_t>& position, size_t bytes, SharedCondition& 
     const size_t size = std::min({end - next, tuning::kRingStepBytes, run.size()});
     visit(run.data(), size);
     position = next += size;
-    wakeup.NotifyAll();
+    Segment::Notify(other_end);
   }
 }
 
@@ -78,7 +93,7 @@ template <typename Fill>
 size_t Pipe::WriteToRing(size_t limit, const Fill& fill) {
   if (overflow_bytes() != 0) return 0;
   const size_t bytes = std::min(limit, tuning::kRingBytes - state().ring.Unread());
-  Walk(state().ring.written, bytes, target_wakeup_, [&](uint64_t at) { return InRing(at); }, fill);
+  Walk(state().ring.written, bytes, target_, [&](uint64_t at) { return InRing(at); }, fill);
   return bytes;
 }
 
@@ -100,9 +115,9 @@ void Pipe::Write(size_t bytes, const Fill& fill) {
       if (written == 0) std::this_thread::yield();
     }
   }
-  if (overflow_bytes() == 0) RestartOverflow();
+  if (overflow_bytes() == 0) state().overflow_origin = state().overflow.written.load();
   const auto at = [&](uint64_t position) { return InOverflow(position, /*writing=*/true); };
-  Walk(state().overflow.written, bytes, target_wakeup_, at, fill);
+  Walk(state().overflow.written, bytes, target_, at, fill);
 }
 
 template <typename Take>
@@ -111,9 +126,9 @@ size_t Pipe::Read(size_t limit, const Take& take) {
   const size_t in_overflow = overflow_bytes();
   const size_t from_ring = std::min(limit, state().ring.Unread());
   const size_t from_overflow = std::min(limit - from_ring, in_overflow);
-  Walk(state().ring.read, from_ring, source_wakeup_, [&](uint64_t at) { return InRing(at); }, take);
+  Walk(state().ring.read, from_ring, source_, [&](uint64_t at) { return InRing(at); }, take);
   const auto at = [&](uint64_t position) { return InOverflow(position, /*writing=*/false); };
-  Walk(state().overflow.read, from_overflow, source_wakeup_, at, take);
+  Walk(state().overflow.read, from_overflow, source_, at, take);
   return from_ring + from_overflow;
 }
 

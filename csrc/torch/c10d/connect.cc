@@ -16,6 +16,8 @@ class C10dStore final : public comm::Store {
     for (const auto& value : store_.multiGet(keys)) values.emplace_back(value.begin(), value.end());
     return values;
   }
+  int64_t Increment(const std::string& key) override { return store_.add(key, 1); }
+  void Delete(const std::string& key) override { store_.deleteKey(key); }
 
  private:
   c10d::Store& store_;
@@ -38,12 +40,15 @@ std::shared_ptr<Group> Connect(const c10::intrusive_ptr<c10d::Store>& store,
   Group::MakeRoomFor(options.name, options.role);
   comm::GroupInfo info{options.name, options.members, options.rank};
   C10dStore adapter(*store);
-  auto [memory, network] =
-      comm::Rendezvous(info, adapter, options.locality, options.wire, {options.timeout, HasDied});
+  const comm::Patience patience{
+      .timeout = options.timeout, .has_died = HasDied, .has_exited = [&](GlobalRank rank) {
+        return options.has_exited(static_cast<int>(rank));
+      }};
+  auto [memory, network] = comm::Rendezvous(info, adapter, options.locality, options.wire, patience);
   return Group::Open(
       std::make_shared<comm::Communicator>(std::move(info), std::move(memory), std::move(network),
                                            options.timeout, HasDied),
-      options.world_size, options.role);
+      options.world_size, options.role, store);
 }
 
 }  // namespace xla_coll::pytorch

@@ -21,6 +21,8 @@ struct GroupOptions {
   std::chrono::milliseconds timeout{};
   comm::Locality locality;
   comm::WireOptions wire;
+  // Whether the launcher knows that the program of this global rank has come to its end.
+  std::function<bool(int)> has_exited;
 };
 
 // Waits for all members.

@@ -6,9 +6,14 @@
 
 #include "comm/registry.h"
 #include "core/error.h"
+#include "torch/errors.h"
+#include "torch/group.h"
+#include "torch/lazy/device_checks.h"
 #include "torch/lazy/owner.h"
 #include "xla/lowering/lower.h"
 #include "xla/order/call_log.h"
+#include "xla/pjrt/bare_groups.h"
+#include "xla/pjrt/execute.h"
 #include "xla/pjrt/plugin.h"
 
 namespace xla_coll::pytorch {
@@ -18,10 +23,23 @@ constexpr const char* kOtherThread =
     "another thread has collectives on XLA tensors pending, and torch_xla can trace and sync on "
     "only one thread at a time";
 
+// Whether a copy since the last sync has left two tensors with one buffer.
+std::atomic<bool> shares_buffers;
+
 const LazyGraph& Graph() { return LazyGraph::Get(); }
 
 at::Tensor NewToken() {
   return Graph().upload(at::full({1}, order::CallLog::Get().End(), at::kInt));
+}
+
+// Null unless the call is a receive, whose group may have earlier ones that are not in the graph.
+std::shared_ptr<Group> ReceivingGroup(const OrderedCall& call) {
+  return call.kind == Kind::kRecv ? Group::Find(call.group) : nullptr;
+}
+
+void PlaceEarlierReceives(const OrderedCall& call) {
+  if (const auto group = ReceivingGroup(call))
+    group->posted_receives().PlaceAll(call.peer, call.tag);
 }
 
 }  // namespace
@@ -38,6 +56,7 @@ class Order {
   bool WasUsed() const { return process_ != 0 && process_ == getpid(); }
   bool MayBePending() const { return owner_.exists() && WasUsed(); }
   Owner& owner() { return owner_; }
+  DeviceChecks& checks() { return checks_; }
 
   // Makes this thread the owner, or fails the groups of the `calls` that it was about to make.
   void Claim(std::string_view subject, std::span<const OrderedCall> calls = {}) {
@@ -64,7 +83,10 @@ class Order {
   }
 
   Capture* capture() const { return captures_.empty() ? nullptr : captures_.back(); }
-  void Push(Capture& capture) { captures_.push_back(&capture); }
+  void Push(Capture& capture) {
+    if (captures_.empty() && !IsPending()) is_pinned_.reset();
+    captures_.push_back(&capture);
+  }
   void Pop(const Capture& capture) { std::erase(captures_, &capture); }
 
   // The token that the next call takes; undefined if it is the first of its graph.
@@ -97,19 +119,51 @@ class Order {
     return true;
   }
 
-  void Count(const OrderedCall& call) const {
+  // XLA refuses a graph with both pinned and unpinned collectives, so they go into different ones.
+  void KeepPinningApart(const OrderedCall& call) {
+    if (!call.is_pinned) return;
+    if (capture() == nullptr && !IsPending()) is_pinned_.reset();
+    if (is_pinned_ && is_pinned_ != call.is_pinned) {
+      if (capture() != nullptr) {
+        Refuse(Info(call.kind).name, ": pin_layout is ", *call.is_pinned ? "True" : "False",
+               ", unlike that of an earlier call in the graph of ", capture()->subject_,
+               ", and XLA compiles no graph with both");
+      }
+      Launch();
+    }
+    is_pinned_ = call.is_pinned;
+  }
+
+  void Count(const OrderedCall& call) {
     if (capture() != nullptr) return capture()->calls_.push_back(call);
+    if (call.mistake_bit != 0) checks_.Expect(call.mistake_bit, call.group);
     if (call.key == 0 || !pjrt::PluginIsRunning()) return;
     order::CallLog::Get().Append(call.key, call.kind, comm::Registry::Get().Find(call.group));
   }
 
   void Launch() {
     if (capture() != nullptr) return;
-    if (IsPending()) Graph().launch();
-    pending_.reset();
+    if (!IsPending()) return EndGraph();
+    if (!Graph().may_execute()) {
+      throw std::runtime_error(
+          "Unexpected execution happens inside the compiled function: with full_graph=True, a step "
+          "cannot read a tensor that it has yet to compute, or run another graph");
+    }
+    if (shares_buffers) pjrt::KeepOperands(true);
+    Sync(Graph().launch);
   }
 
-  void Synced() { pending_.reset(); }
+  void Sync(const std::function<void()>& sync) {
+    try {
+      sync();
+    } catch (const std::exception&) {
+      // If torch_xla has lost the token, every later sync would fail on it.
+      if (IsLost()) pending_.reset();
+      throw;
+    }
+    EndGraph();
+  }
+
   void Continue(at::Tensor token) { pending_ = std::move(token); }
 
   [[noreturn]] void RefuseRead() const {
@@ -121,14 +175,29 @@ class Order {
   }
 
  private:
+  void EndGraph() {
+    is_pinned_.reset();
+    checks_.Launched(std::exchange(pending_, {}));
+  }
+
   // torch_xla can also discard a graph.
   bool IsPending() const { return pending_.defined() && Graph().needs_computing({pending_}); }
+
+  // A sync that fails to compile leaves its tensors with neither a value nor a graph.
+  bool IsLost() const try {
+    IsPending();
+    return false;
+  } catch (const std::exception&) {
+    return true;
+  }
 
   Owner owner_;
   std::atomic<pid_t> process_ = 0;
   at::Tensor pending_;              // the latest token of the lazy graph
   std::vector<Capture*> captures_;  // the innermost last
   LazyGraph::Module mark_;
+  std::optional<bool> is_pinned_;  // as the calls of the graph that is being traced are
+  DeviceChecks checks_;
 };
 
 std::optional<Tensors> AppendCall(const OrderedCall& call,
@@ -137,6 +206,8 @@ std::optional<Tensors> AppendCall(const OrderedCall& call,
   order.Claim(Info(call.kind).name, {&call, 1});
   const auto release = order.ReleaseWhenIdle();
   if (!order.Admits(call)) return std::nullopt;
+  if (order.capture() == nullptr) PlaceEarlierReceives(call);
+  order.KeepPinningApart(call);
   at::Tensor& token = order.Token();
   Tensors results = trace(token);
   token = std::move(results.back());
@@ -152,24 +223,24 @@ void LaunchLazyCollectives() {
   // What an ended thread left behind goes to the main thread, not to a heartbeat or a loader.
   if (!order.owner().IsThisThread() && (gettid() != getpid() || !order.owner().Claim())) return;
   const auto release = order.ReleaseWhenIdle();
-  order.Launch();
+  if (Graph().may_execute()) order.Launch();
 }
 
 void FinishLazyCollectives() {
   LaunchLazyCollectives();
-  if (Order::Get().WasUsed()) Graph().wait();
+  if (Order::Get().WasUsed() || pjrt::BareGroups::AnyIsNeeded()) Graph().wait();
+  if (Order::Get().WasUsed()) Order::Get().checks().Settle();
 }
 
-void ReadLazyTensors(const Tensors& tensors, const std::function<void()>& read) {
+namespace {
+
+void ReadInOrder(const Tensors& tensors, const std::function<void()>& read) {
   Order& order = Order::Get();
   // Without functionalization, a view can look computed while its base has changed.
   // NOLINTNEXTLINE(concurrency-mt-unsafe): torch_xla reads it the same way
   static const bool views_look_computed = std::getenv("XLA_DISABLE_FUNCTIONALIZATION") != nullptr;
   if (!order.MayBePending()) return read();
-  if (!views_look_computed && !Graph().needs_computing(tensors)) {
-    // A clone that is read keeps its source's buffer, which our next launch may donate.
-    if (order.owner().IsThisThread() && order.capture() == nullptr)
-      Graph().separate_clones(tensors);
+  if (!Graph().needs_computing(tensors) && !(views_look_computed && Graph().may_execute())) {
     return read();
   }
   if (!order.owner().Claim()) {
@@ -183,14 +254,44 @@ void ReadLazyTensors(const Tensors& tensors, const std::function<void()>& read) 
   read();
 }
 
+// Portable HLO names the replicas that its group had when it was traced.
+void RequireSameReplicas(const OrderedCall& call) {
+  if (call.replicas.empty()) return;
+  const std::string_view op = Info(call.kind).name;
+  const auto group = Group::Resolve(call.group, op);
+  if (group->replicas().Get(*group->communicator(), op) == call.replicas) return;
+  Refuse(op, ": the graph was compiled for other members of group '", call.group,
+         "'; call torch.compiler.reset()");
+}
+
+}  // namespace
+
+void ReadLazyTensors(const Tensors& tensors, const std::function<void()>& read) {
+  ReadInOrder(tensors, read);
+  if (!Order::Get().WasUsed()) return;
+  if (const auto mistake = Order::Get().checks().Settle()) throw GroupFailure(*mistake);
+}
+
+void Materialize(const Tensors& tensors) {
+  Order& order = Order::Get();
+  const bool is_capturing =
+      order.MayBePending() && order.owner().IsThisThread() && order.capture() != nullptr;
+  if (!is_capturing) Graph().materialize(tensors);
+}
+
+void NoteLazyCopy(const at::Tensor& source) {
+  if (!shares_buffers && !Graph().needs_computing({source})) shares_buffers = true;
+}
+
 void SyncLazyTensors(const std::function<void()>& sync) {
   Order& order = Order::Get();
+  // A graph that was launched since the last sync may have yet to start.
+  if (!shares_buffers.exchange(false)) pjrt::KeepOperands(false);
   if (!order.MayBePending()) return sync();
   order.Claim("torch_xla.sync");
   const auto release = order.ReleaseWhenIdle();
   if (order.capture() != nullptr && order.capture()->has_calls()) order.RefuseRead();
-  sync();
-  order.Synced();
+  order.Sync(sync);
 }
 
 at::Tensor CurrentToken() {
@@ -229,11 +330,15 @@ at::Tensor Capture::Replay() const {
   if (order.capture() != nullptr) {
     Refuse(subject_, " with collectives cannot run inside ", order.capture()->subject_);
   }
+  std::ranges::for_each(calls_, RequireSameReplicas);
+  std::ranges::for_each(calls_, PlaceEarlierReceives);
   order.Launch();
   at::Tensor token = NewToken();
   for (const OrderedCall& call : calls_) order.Count(call);
   return token;
 }
+
+void Capture::Replayed(const at::Tensor& token) { Order::Get().checks().Launched(token); }
 
 void Capture::Resume(int64_t trips, const at::Tensor& token,
                      const std::optional<at::Tensor>& first) const {
@@ -241,6 +346,13 @@ void Capture::Resume(int64_t trips, const at::Tensor& token,
   Order& order = Order::Get();
   order.Claim(subject_, calls_);
   const auto release = order.ReleaseWhenIdle();
+  for (const OrderedCall& call : calls_) {
+    // The loop has its place in the graph already, so nothing can be put before it.
+    const auto group = order.capture() == nullptr ? ReceivingGroup(call) : nullptr;
+    if (!group || !group->posted_receives().HasAny(call.peer, call.tag)) continue;
+    Refuse("recv: inside ", subject_, " it would overtake an irecv with the same src and tag; ",
+           "wait for that one before the loop");
+  }
   if (first) {
     order.Continue(order.Mark(*first, token));
   } else {

@@ -19,7 +19,13 @@ namespace xla_coll::pytorch {
 struct OrderedCall {
   Kind kind;
   std::string group;
-  uint64_t key;  // of its intent, or 0 if no instruction will run it
+  uint64_t key;        // of its intent, or 0 if no instruction will run it
+  GroupRank peer = 0;  // with `tag`, which messages a receive can match
+  int tag = 0;
+  // The rest is for portable HLO only.
+  std::vector<ReplicaId> replicas;  // of its group
+  std::optional<bool> is_pinned;    // empty for a call that cannot be
+  int32_t mistake_bit = 0;          // of the token, which it may set
 };
 
 // Adds a call. `trace` gets the token, and returns the call's results and last the new token.
@@ -29,7 +35,7 @@ std::optional<Tensors> AppendCall(const OrderedCall& call,
                                   const std::function<Tensors(const at::Tensor&)>& trace);
 
 // Before blocking on the host: a peer may be waiting for a collective that is pending here. Leaves
-// another thread's alone.
+// another thread's alone, and those of a step that must be one graph.
 void LaunchLazyCollectives();
 // Also waits for all that were launched.
 void FinishLazyCollectives();
@@ -37,6 +43,12 @@ void FinishLazyCollectives();
 // Runs `read`, which brings `tensors` to the host. torch_xla would run only the calls that they
 // need, and run those again later, so all are launched first.
 void ReadLazyTensors(const Tensors& tensors, const std::function<void()>& read);
+// For a `read` that would leave a clone with its source's buffer, which the next launch may donate.
+void Materialize(const Tensors& tensors);
+// torch_xla lets the copy of a computed tensor share its buffer, and donates that when either is
+// updated in place. A program cannot foresee our launches, so after such a copy they donate
+// nothing.
+void NoteLazyCopy(const at::Tensor& source);
 // Runs `sync`, which computes all live tensors.
 void SyncLazyTensors(const std::function<void()>& sync);
 
@@ -68,6 +80,8 @@ class Capture {
 
   // For kGraph: counts the calls as made, and returns the token to run the graph on, next.
   at::Tensor Replay() const;
+  // Takes the last token of that run.
+  static void Replayed(const at::Tensor& token);
   // For kLoop: counts the calls of `trips` iterations as made, and goes on from the token that left
   // the loop. `first` is the token that entered it, if that came from StartGraph.
   void Resume(int64_t trips, const at::Tensor& token, const std::optional<at::Tensor>& first) const;

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +13,7 @@ import torch_xla.runtime as xr
 from torch import Tensor
 
 from .. import _C
+from . import lost_bits
 
 _XLAC = torch_xla._XLAC
 _NODE = "xla::coll"  # the kind of our nodes in the graph
@@ -26,13 +26,17 @@ def install() -> None:
         upload=lambda host: _XLAC._xla_tensors_from_aten([host], [str(torch_xla.device())])[0],
         element_types=lambda tensors: list(map(_XLAC._get_xla_tensor_shape_type, tensors)),
         needs_computing=lambda tensors: any(_XLAC._check_tensor_need_materialization(tensors)),
-        separate_clones=lambda tensors: sync_tensors(tensors, [], True, False),
+        materialize=functools.partial(_materialize, sync_tensors),
+        restore_bits=lost_bits.restore,
         calls_module=lambda tensors: f" {_NODE}(" in _XLAC._get_xla_tensors_text(tensors),
         is_eager=_XLAC._get_use_eager_mode,
+        may_execute=_XLAC._get_allow_execution,
         launch=lambda: sync_live_tensors(_XLAC._xla_get_default_device(), [], False),
         wait=wait,
+        read_token=functools.partial(_read_token, _XLAC._xla_get_cpu_tensors),
         thread_is_running=lambda ident: any(each.ident == ident for each in threading.enumerate()),
     )
+    lost_bits.install()
     # These run graphs without going through the dispatcher.
     for name in ("_xla_sync_multi", "_xla_get_cpu_tensors"):
         setattr(_XLAC, name, _as_read(getattr(_XLAC, name)))
@@ -62,11 +66,6 @@ def recording(capture: _C.Capture, token: Tensor | None = None) -> Iterator[Carr
 
 
 def _define(name: str, module: bytes) -> Callable[[list[Tensor]], list[Tensor]]:
-    if os.environ.get("PJRT_DEVICE") == "CPU" and not xr.is_spmd():
-        raise RuntimeError(
-            f"{name}: XLA was started on its single-process CPU client; call "
-            "dist.init_process_group before the first use of an XLA device, or use torchrun"
-        )
     return functools.partial(_apply, _XLAC._xla_op_computation_from_module_proto(name, module))
 
 
@@ -78,6 +77,27 @@ def _apply(computation: object, operands: list[Tensor]) -> Any:
         return _XLAC._xla_user_computation(_NODE, operands, computation)
     finally:
         _XLAC._set_use_eager_mode(eager)
+
+
+def _read_token(read: Callable[[list[Tensor]], list[Tensor]], token: Tensor) -> int:
+    try:
+        return int(read([token])[0])
+    except RuntimeError:  # the graph's other results cannot be read either
+        return 0
+
+
+def _materialize(sync_tensors: Callable[..., None], tensors: list[Tensor]) -> None:
+    if xr.is_spmd():  # nothing is launched there but by the program
+        return
+    if _XLAC._get_allow_execution():
+        sync_tensors(tensors, [], True, False)
+    elif not any(_XLAC._check_tensor_need_materialization(tensors)):
+        # Copying a clone is no part of the step that must be one graph.
+        _XLAC._set_allow_execution(True)
+        try:
+            sync_tensors(tensors, [], True, False)
+        finally:
+            _XLAC._set_allow_execution(False)
 
 
 def _as_read(read: Callable[..., Any]) -> Callable[..., Any]:
