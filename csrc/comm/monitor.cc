@@ -171,14 +171,14 @@ bool Monitor::WatchPeers(Wait& wait) {
   FailWithout(wait.activity_, gone);
 }
 
-void Monitor::WatchOtherHosts(const Wait& wait) {
+void Monitor::WatchThirdRanks(const Wait& wait) {
   const Activity& activity = wait.activity_;
   const bool is_overdue = Clock::now() - wait.start_ > tuning::kLostRankGrace;
   std::vector<GroupRank> gone;
   for (GroupRank peer = 0; peer < group_.size(); ++peer) {
-    if (group_.IsLocal(peer)) continue;
-    if (LeftCleanly(peer) ? session_->Entered(peer, activity.channel) < activity.sequence
-                          : is_overdue && IsGone(peer)) {
+    if (peer == group_.rank) continue;
+    if (session_->HasSaidFarewell(peer) ? session_->Entered(peer, activity.channel) < activity.sequence
+                          : is_overdue && IsGone(peer) && !LeftCleanly(peer)) {
       gone.push_back(peer);
     }
   }
@@ -225,7 +225,7 @@ bool Monitor::WatchIfDue(Wait& wait) {
   if (now < wait.next_watch_) return false;
   wait.next_watch_ = now + tuning::kWatchInterval;
   if (WatchPeers(wait)) return true;
-  if (wait.awaited_.gathering) WatchOtherHosts(wait);
+  if (wait.awaited_.gathering) WatchThirdRanks(wait);
   if (wait.interrupts_.Interrupted()) Fail(wait.activity_, "it was interrupted");
   const std::chrono::milliseconds limit = wait.activity_.timeout.value_or(timeout());
   if (std::chrono::duration<double>(now - wait.start_) <= limit) return false;

@@ -93,8 +93,8 @@ class Monitor {
   [[noreturn]] void FailWithout(const Activity& activity, const std::vector<GroupRank>& gone);
   // Returns true if the wait is over although a peer is lost.
   bool WatchPeers(Wait& wait);
-  // Fails the group if a rank on another host will never come to the call.
-  void WatchOtherHosts(const Wait& wait);
+  // Fails the group if any rank will never come to the call, though the wait is for another.
+  void WatchThirdRanks(const Wait& wait);
   // Gives nothing while ranks on other hosts have yet to answer.
   std::optional<std::string> ExplainTimeout(Wait& wait);
 

@@ -79,8 +79,11 @@ inline constexpr size_t kKeptOverflowBlocks = 8;
 inline constexpr std::chrono::milliseconds kSendWatchInterval{1};
 
 // Between hosts, a pass that brings a host at most this much travels through the leaders, in as
-// many steps as the logarithm of the hosts.
+// many steps as the logarithm of the hosts to this radix. A higher one sends more messages.
 inline constexpr size_t kBundleBytes = 512 * kKiB;
+inline constexpr int kBundleRadix = 4;
+// How many such passes can be under way. On a host with several ranks, they share kBundleBytes.
+inline constexpr size_t kCells = 16;
 // A larger one is cut into chunks. Those that are reduced or passed on are short enough to stay in
 // the cache. A host has about a window of them on their way, and each pair of ranks at least a few.
 inline constexpr size_t kMaxTransferBytes = 4 * kMiB;
@@ -96,7 +99,7 @@ inline constexpr int kShortChainHosts = 8;
 
 // The wire carries packets of at most this size. One that arrives is still in the cache when it is
 // copied to its place.
-inline constexpr size_t kPacketBytes = 256 * kKiB;
+inline constexpr size_t kPacketBytes = 512 * kKiB;
 // How many bytes of transfers a rank may send to a peer that has not yet asked for them.
 constexpr size_t UnaskedBytes(size_t ranks) {
   return std::clamp(64 * kMiB / ranks, kMiB, 8 * kMiB);

@@ -201,7 +201,7 @@ Channel::AllPosted Channel::Post(const Activity& activity, const Plan* plan) {
   }
   mine.round = round_;
   // Only the last to post wakes the others.
-  if (segment_.control().round_complete[Index(id_)].HasWaiters() && HavePosted(0)) {
+  if (segment_.control().round_complete[Index(id_)].HasWaiters() && HavePosted()) {
     segment_.NotifyRound(id_);
   }
   return {*this, activity};
@@ -214,30 +214,11 @@ Task<> Channel::FailWithMismatch(const Plan& plan, const Activity& activity) {
                                 });
 }
 
-bool Channel::HavePosted(int first) const {
-  for (int rank = first; rank < ranks_; ++rank) {
+bool Channel::HavePosted() const {
+  for (int rank = 0; rank < ranks_; ++rank) {
     if (!HasPosted(rank)) return false;
   }
   return true;
-}
-
-Task<> Channel::PostToLeader(const Activity& activity) {
-  header(rank_).round = round_;
-  if (HavePosted(1)) Segment::Notify(segment_.state(group_.leader()));
-  Until answered(Signal::kRound, activity, {.round = round_, .gathering = true},
-                 [this] { return HasPosted(0); });
-  co_await answered;
-}
-
-Task<> Channel::AwaitFollowers(const Activity& activity) {
-  Until posted(Signal::kOwn, activity, {.round = round_, .gathering = true},
-               [this] { return HavePosted(1); });
-  co_await posted;
-}
-
-void Channel::PostToFollowers() {
-  header(rank_).round = round_;
-  segment_.NotifyRound(id_);
 }
 
 bool Channel::AllAgree() const {

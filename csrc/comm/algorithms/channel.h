@@ -32,15 +32,6 @@ class Channel {
   // For the stages of a collective that spans hosts.
   Task<> RunPass(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming);
 
-  // A round in which the leader posts last: it waits for the others, and they for it. Between
-  // BeginRound and its post, a rank writes its own slot; after its wait, it reads the others'.
-  void BeginRound();
-  Task<> PostToLeader(const Activity& activity);
-  Task<> AwaitFollowers(const Activity& activity);
-  void PostToFollowers();
-  SlotHeader& header(size_t rank) const { return *reinterpret_cast<SlotHeader*>(slots_[rank]); }
-  std::byte* payload(size_t rank) const { return slots_[rank] + Segment::kPayloadOffset; }
-
  private:
   // Is over once all ranks have posted this round.
   class AllPosted final : public Wait {
@@ -66,8 +57,10 @@ class Channel {
   void FillSlot(const Pass& pass, const Lanes& lanes);
   AllPosted Post(const Activity& activity, const Plan* plan = nullptr);
   Task<> FailWithMismatch(const Plan& plan, const Activity& activity);
+  void BeginRound();
+  SlotHeader& header(size_t rank) const { return *reinterpret_cast<SlotHeader*>(slots_[rank]); }
   bool HasPosted(int rank) const { return header(rank).round.load() >= round_; }
-  bool HavePosted(int first) const;
+  bool HavePosted() const;
   bool AllAgree() const;
   void CopyIn(const Lanes& lanes, bool streaming);
   void ReduceIn(const Pass& pass, const Lanes& lanes, bool streaming);

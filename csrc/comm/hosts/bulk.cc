@@ -40,12 +40,12 @@ Bulk::Cut::Cut(size_t longest, size_t peers, size_t largest_chunk)
       segments(DivideUp(longest, chunk)),
       depth(std::max(tuning::kMinDepth, tuning::kWindowBytes / peers / chunk)) {}
 
-Bulk::Bulk(const GroupInfo& group, const Topology& topology, Channel& channel, Monitor& monitor,
+Bulk::Bulk(const GroupInfo& group, const Topology& topology, Channel& channel, Session& session,
            ChannelId id)
     : group_(group),
       topology_(topology),
       channel_(channel),
-      pipeline_(monitor, id),
+      pipeline_(session, id),
       index_(topology.IndexOf(group.rank)),
       duties_(topology.local().size()) {
   for (int step = 1; step <= topology.hosts(); ++step) {
@@ -170,7 +170,8 @@ Task<> Bulk::AllGather(const Pass& pass, Buffers buffers, const Activity& activi
   co_await pipeline_.Run(cut.segments, cut.depth, activity, start, finish);
 }
 
-Task<> Bulk::Broadcast(const Pass& pass, GroupRank root, Buffers buffers, const Activity& activity) {
+Task<> Bulk::Broadcast(const Pass& pass, GroupRank root, Buffers buffers,
+                       const Activity& activity) {
   const int hosts = topology_.hosts();
   const int origin = topology_.HostOf(root);
   const int place = topology_.Ahead(-origin);  // in the chain or the tree
@@ -219,6 +220,7 @@ Task<> Bulk::Broadcast(const Pass& pass, GroupRank root, Buffers buffers, const 
       input.Take(bytes, local.sends[0]);
     }
     sharing.Take(bytes, local.receives[topology_.IndexOf(root)]);
+    co_await pipeline_.AwaitCheck(activity);
     co_await channel_.RunPass(local, buffers, activity, streaming);
     if (group_.rank != root) forward(segment);
   };
@@ -268,8 +270,9 @@ Task<> Bulk::Direct(const Pass& pass, Buffers buffers, const Activity& activity)
     }
     // Once the wire has all that it can take, and before the first wait for it.
     if (segment + 1 != std::min(cut.depth, cut.segments)) co_return;
+    co_await pipeline_.AwaitCheck(activity);
     co_await channel_.RunPass(local, buffers, activity,
-                     TotalBytes(pass.receives) >= tuning::kStreamingBytes);
+                              TotalBytes(pass.receives) >= tuning::kStreamingBytes);
   };
   co_await pipeline_.Run(cut.segments, cut.depth, activity, start, kNothing);
 }
@@ -282,6 +285,7 @@ Task<> Bulk::AllToAll(const Pass& pass, Buffers buffers, const Activity& activit
   }
   SetTable(buffers);
   std::vector<Stream> from_hosts(topology_.hosts());
+  std::span<std::byte> from_here;
   const Stage start = [&](size_t) -> Task<> {
     for (int step = 1; step < topology_.hosts(); ++step) {
       const int host = topology_.Ahead(-step);
@@ -292,7 +296,7 @@ Task<> Bulk::AllToAll(const Pass& pass, Buffers buffers, const Activity& activit
       pipeline_.Receive(topology_.Counterpart(host, group_.rank), to, to.left());
     }
     const size_t message = block * duties_.size();
-    const size_t messages = own_duties().size() - 1;
+    const size_t messages = own_duties().size();  // the last is for this rank
     const std::span collected = pipeline_.Scratch(message * messages);
     table_.back() = collected.data();
     Pass local = LocalPass(Fanout::kEach);
@@ -300,14 +304,19 @@ Task<> Bulk::AllToAll(const Pass& pass, Buffers buffers, const Activity& activit
       for (const GroupRank reader : duties_[index]) local.sends[index].Append(pass.sends[reader]);
       local.receives[index].Append(
           Piece{table_.size() - 1, DType::kU8, index * block, block, messages, message});
-      local.receives[index].Append(pass.receives[topology_.local()[index]]);
+      from_hosts[topology_.here()].Append(pass.receives[topology_.local()[index]]);
     }
     co_await channel_.RunPass(local, table_, activity, /*streaming=*/false);
-    for (size_t turn = 0; turn < messages; ++turn) {
+    for (size_t turn = 0; turn + 1 < messages; ++turn) {
       pipeline_.Send(own_duties()[turn], collected.subspan(turn * message, message));
     }
+    from_here = collected.last(message);
   };
-  co_await pipeline_.Run(1, 1, activity, start, kNothing);
+  const Stage finish = [&](size_t) -> Task<> {
+    Cursor(from_hosts[topology_.here()], buffers).Write(from_here.data(), from_here.size());
+    co_return;
+  };
+  co_await pipeline_.Run(1, 1, activity, start, finish);
 }
 
 }  // namespace xla_coll::comm

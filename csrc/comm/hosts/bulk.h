@@ -1,5 +1,6 @@
-// Runs large passes across hosts, once the ranks are known to agree. Each rank exchanges with its
-// counterparts on the other hosts, and shared memory does the rest, segment by segment.
+// Runs large passes across hosts, once the ranks of this host are known to agree. Each rank
+// exchanges with its counterparts on the other hosts, and shared memory does the rest, segment by
+// segment.
 #pragma once
 
 #include <vector>
@@ -13,7 +14,7 @@ namespace xla_coll::comm {
 // For one thread at a time.
 class Bulk {
  public:
-  Bulk(const GroupInfo& group, const Topology& topology, Channel& channel, Monitor& monitor,
+  Bulk(const GroupInfo& group, const Topology& topology, Channel& channel, Session& session,
        ChannelId id);
 
   // A pass that reduces, to each rank or to one. For each reader, its counterpart here combines
@@ -30,6 +31,8 @@ class Bulk {
   // A pass with streams of one size between all pairs. Where they are short, a counterpart collects
   // those of its host for a reader, and sends them as one.
   Task<> AllToAll(const Pass& pass, Buffers buffers, const Activity& activity);
+
+  Pipeline& pipeline() { return pipeline_; }
 
  private:
   // How a stream is cut into transfers, when a rank has `peers` for each segment.
@@ -51,7 +54,8 @@ class Bulk {
   Channel& channel_;
   Pipeline pipeline_;
   size_t index_;  // of this rank on its host
-  // For each rank of this host, those whose counterpart it is: from the next host on, itself last.
+  // For each rank of this host, the ranks for which it is the counterpart here. They are in the
+  // order of their hosts, starting with the next one, so each list ends with its own rank.
   std::vector<std::vector<GroupRank>> duties_;
   std::vector<std::byte*> table_;
 };

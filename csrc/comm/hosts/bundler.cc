@@ -5,203 +5,287 @@
 namespace xla_coll::comm {
 namespace {
 
-constexpr size_t Aligned(size_t bytes) { return (bytes + 15) / 16 * 16; }
+constexpr size_t kCellBytes = tuning::kBundleBytes / tuning::kCells;
 
 }  // namespace
 
-Bundler::Layout::Layout(const Topology& topology, const Pass& pass, std::optional<GroupRank> writer)
-    : topology_(topology), pass_(&pass), writer_(writer) {
-  for (const Stream& stream : pass.receives) stride_ = std::max(stride_, Aligned(stream.bytes()));
-  for (const Stream& stream : pass.sends) {
-    stride_ = std::max(stride_, Aligned(stream.bytes()));
-    if (pass.reduces) partial_stride_ = std::max(partial_stride_, Aligned(stream.partial_bytes()));
-  }
-}
-
-bool Bundler::Layout::Fits() const {
-  const size_t most = topology_.most();
-  const size_t hosts = writer_ && pass_->fanout == Fanout::kAll ? 1 : topology_.hosts();
-  const size_t sections = pass_->fanout == Fanout::kEach ? most : 1;
-  const size_t section =
-      pass_->reduces ? (most > 1 ? partial_stride_ : stride_) : (writer_ ? 1 : most) * stride_;
-  return hosts * sections * section <= std::min(tuning::kBundleBytes, tuning::SlotBytes(most));
-}
-
-size_t Bundler::Layout::Sections(int target) const {
-  if (pass_ == nullptr) return 0;
-  if (pass_->fanout == Fanout::kEach) return topology_.RanksOn(target).size();
-  return pass_->fanout == Fanout::kAll || topology_.HostOf(pass_->target) == target ? 1 : 0;
-}
-
-size_t Bundler::Layout::Writers(int source) const {
-  if (!writer_) return topology_.RanksOn(source).size();
-  return topology_.HostOf(*writer_) == source ? 1 : 0;
-}
-
-size_t Bundler::Layout::SectionBytes(int source) const {
-  const size_t writers = Writers(source);
-  return pass_ != nullptr && pass_->reduces && writers > 1 ? partial_stride_ : writers * stride_;
-}
-
-Bundler::Bundler(const GroupInfo& group, const Topology& topology, Channel& channel,
-                 Monitor& monitor, ChannelId id)
+Bundler::Bundler(const GroupInfo& group, const Topology& topology, const Segment& segment,
+                 Session& session, ChannelId channel)
     : group_(group),
       topology_(topology),
+      segment_(segment),
+      session_(session),
       channel_(channel),
-      pool_(monitor.session()->network().pool()),
-      arrived_(topology.hosts()) {
-  if (group.leader() == group.rank) router_.emplace(topology, monitor, id);
+      stepped_(Router::Steps(topology.hosts())),
+      arrived_(topology.hosts()) {}
+
+Exchange::Exchange(Bundler& bundler, const BundleLayout& layout, Buffers buffers, Check check,
+                   Among among)
+    : bundler_(bundler),
+      topology_(bundler.topology_),
+      layout_(layout),
+      buffers_(buffers),
+      check_(check),
+      index_(topology_.IndexOf(bundler.group_.rank)),
+      local_(among == Among::kAll ? topology_.local().size() : 1),
+      number_(++bundler.made_),
+      is_large_(local_ > 1 && layout.most_bytes() > kCellBytes) {
+  if (index_ >= local_) stage_ = Stage::kFinish;
+  bundler.exchanges_.push_back(this);
 }
 
-Task<> Bundler::MeetLeaders(const Activity& activity) {
-  if (!router_) co_return;
-  parcels_.clear();
-  co_await router_->Exchange(0, true, parcels_, activity);
-  co_await router_->Finish(activity);
+Exchange::~Exchange() {
+  std::erase(bundler_.exchanges_, this);
+  pool().Return(std::move(packed_));
+  pool().Return(std::move(published_));
 }
 
-Task<bool> Bundler::Run(const Layout& layout, Buffers buffers, Check check, const Activity& activity) {
-  return router_ ? Lead(*router_, layout, buffers, check, activity)
-                 : Follow(layout, buffers, check, activity);
+CellHeader& Exchange::header(size_t index) const {
+  return bundler_.segment_.cells(bundler_.channel_, index).headers[number_ % tuning::kCells];
 }
 
-Task<bool> Bundler::Follow(const Layout& layout, Buffers buffers, Check check, const Activity& activity) {
-  const size_t index = topology_.IndexOf(group_.rank);
-  channel_.BeginRound();
-  Publish(layout, buffers, channel_.payload(index));
-  channel_.header(index).signature = check.signature;
-  channel_.header(index).balance = check.balance;
-  co_await channel_.PostToLeader(activity);
-  if (channel_.header(0).balance != 0) co_return false;
-
-  std::byte* next = channel_.payload(0);
-  for (int host = 0; host < topology_.hosts(); ++host) {
-    arrived_[host] = std::exchange(next, next + layout.ParcelBytes(host, topology_.here()));
-  }
-  Read(layout, buffers);
-  co_return true;
+std::byte* Exchange::payload(size_t index) const {
+  return bundler_.segment_.cells(bundler_.channel_, index).payloads.data() +
+         (is_large_ ? 0 : number_ % tuning::kCells * kCellBytes);
 }
 
-Task<bool> Bundler::Lead(Router& router, const Layout& layout, Buffers buffers, Check check,
-                   const Activity& activity) {
-  const size_t local = topology_.local().size();
-  const int here = topology_.here();
-  Buffer own =
-      pool_.Take(layout.pass_ == nullptr ? 0 : layout.stride_ * layout.pass_->sends.size());
-  Publish(layout, buffers, own.data());
+Task<> Exchange::Reach(Goal goal, const Activity& activity) {
+  const Stage end = goal == Goal::kFinished ? Stage::kFinished : Stage::kRoute;
+  Advance();
+  while (stage_ < end) {
+    const GroupRank peer = awaited_;
+    Until moved(Signal::kOwn, activity, {.peer = peer, .gathering = true}, [&] {
+      for (Exchange* each : bundler_.exchanges_) each->Advance();
+      return stage_ >= end || awaited_ != peer;
+    });
+    co_await moved;
+  }
+}
 
-  bool agreed = true;
-  if (local > 1) {
-    channel_.BeginRound();
-    co_await channel_.AwaitFollowers(activity);
-  }
-  for (size_t index = 1; index < local; ++index) {
-    agreed = agreed && channel_.header(index).signature == check.signature;
-    check.balance += channel_.header(index).balance;
-  }
-  parcels_.clear();
-  Buffer packed = agreed ? Pack(layout, own.data()) : Buffer();
-  if (check.balance != 0) parcels_.push_back({{.source = here, .balance = check.balance}});
-  agreed = co_await router.Exchange(check.signature, agreed, parcels_, activity);
-
-  uint64_t balance = 0;
-  for (const Parcel& parcel : parcels_) {
-    balance += parcel.label.balance;
-    if (parcel.label.bytes != 0) arrived_[parcel.label.source] = parcel.data;
-  }
-  agreed = agreed && balance == 0;
-  if (local > 1) {
-    std::byte* next = channel_.payload(0);
-    for (int host = 0; agreed && host < topology_.hosts(); ++host) {
-      next = std::copy_n(arrived_[host], layout.ParcelBytes(host, here), next);
+void Exchange::Advance() {
+  const bool leads = index_ == 0;
+  const auto step = [&] {
+    switch (stage_) {
+      case Stage::kPost:
+        return Post();
+      case Stage::kCheck:
+        return leads ? CheckFollowers() : AwaitLeadersCheck();
+      case Stage::kRoute:
+        return !leads || Route();
+      case Stage::kRead:
+        return leads ? PostToFollowers() : AwaitLeader();
+      case Stage::kFinish:
+        return Finish();
+      default:
+        return false;
     }
-    channel_.header(0).balance = agreed ? 0 : 1;
-    channel_.PostToFollowers();
-  }
-  if (agreed) Read(layout, buffers);
-  co_await router.Finish(activity);
-  pool_.Return(std::move(packed));
-  pool_.Return(std::move(own));
-  co_return agreed;
+  };
+  while (step()) stage_ = static_cast<Stage>(static_cast<int>(stage_) + 1);
 }
 
-void Bundler::Publish(const Layout& layout, Buffers buffers, std::byte* to) const {
-  if (layout.pass_ == nullptr) return;
-  for (const Stream& stream : layout.pass_->sends) {
-    Cursor(stream, buffers).Read(to, stream.bytes());
-    to += layout.stride_;
+bool Exchange::WaitFor(GroupRank rank) {
+  awaited_ = rank;
+  return false;
+}
+
+bool Exchange::Post() {
+  const uint64_t unfinished = number_ - 1 - bundler_.finished_;
+  if (bundler_.posted_ + 1 != number_ || unfinished >= (is_large_ ? 1 : tuning::kCells) ||
+      bundler_.finished_ < bundler_.last_large_) {
+    return WaitFor(bundler_.group_.rank);
+  }
+  bundler_.posted_ = number_;
+  if (is_large_) bundler_.last_large_ = number_;
+  if (local_ > 1 && !std::exchange(bundler_.has_cells_, true)) {
+    bundler_.segment_.ReserveCells(bundler_.channel_);
+  }
+
+  if (const Pass* pass = layout_.pass()) {
+    if (index_ == 0) published_ = pool().Take(layout_.stride() * pass->sends.size());
+    std::byte* to = index_ == 0 ? published_.data() : payload(index_);
+    for (const Stream& stream : pass->sends) {
+      Cursor(stream, buffers_).Read(to, stream.bytes());
+      to += layout_.stride();
+    }
+  }
+  if (index_ == 0) {
+    router_.emplace(topology_, bundler_.session_, bundler_.channel_, check_.signature,
+                    layout_.most_bytes());
+    return true;
+  }
+  header(index_).signature = check_.signature;
+  header(index_).balance = check_.balance;
+  header(index_).posted = number_;
+  Segment::Notify(bundler_.segment_.state(topology_.local()[0]));
+  return true;
+}
+
+bool Exchange::CheckFollowers() {
+  for (size_t index = 1; index < local_; ++index) {
+    if (header(index).posted != number_) return WaitFor(topology_.local()[index]);
+  }
+  for (size_t index = 1; index < local_; ++index) {
+    agreed_ = agreed_ && header(index).signature == check_.signature;
+    check_.balance += header(index).balance;
+  }
+  host_agreed_ = agreed_;
+  if (!agreed_) {
+    router_->Disagree();
+    return true;
+  }
+  Pack();
+  if (check_.balance != 0) {
+    router_->parcels().push_back({{.source = topology_.here(), .balance = check_.balance}});
+  }
+  // Only a call that moves its bytes by other ways can do anything with this.
+  if (local_ > 1 && layout_.pass() == nullptr) {
+    header(0).checked = number_;
+    WakeFollowers();
+  }
+  return true;
+}
+
+bool Exchange::AwaitLeadersCheck() {
+  const bool has_posted = header(0).posted == number_;
+  host_agreed_ = header(0).checked == number_;
+  return host_agreed_ || has_posted || WaitFor(topology_.local()[0]);
+}
+
+bool Exchange::Route() {
+  for (; step_ < bundler_.stepped_.size(); ++step_) {
+    uint64_t& stepped = bundler_.stepped_[step_];
+    if (stepped + 1 < number_) return WaitFor(bundler_.group_.rank);
+    if (stepped < number_) {
+      router_->StartStep();
+      stepped = number_;
+    }
+    if (const Transfer* missing = router_->TryToEndStep()) return WaitFor(missing->peer);
+  }
+  return true;
+}
+
+bool Exchange::PostToFollowers() {
+  uint64_t balance = 0;
+  for (const Parcel& parcel : router_->parcels()) {
+    balance += parcel.label.balance;
+    if (parcel.label.bytes != 0) bundler_.arrived_[parcel.label.source] = parcel.data;
+  }
+  agreed_ = router_->agreed() && balance == 0;
+  if (local_ > 1) {
+    std::byte* next = payload(0);
+    for (int host = 0; agreed_ && host < topology_.hosts(); ++host) {
+      next =
+          std::copy_n(bundler_.arrived_[host], layout_.ParcelBytes(host, topology_.here()), next);
+    }
+    header(0).balance = agreed_ ? 0 : 1;
+    header(0).posted = number_;
+    WakeFollowers();
+  }
+  if (agreed_) Read();
+  return true;
+}
+
+bool Exchange::AwaitLeader() {
+  if (header(0).posted != number_) return WaitFor(topology_.local()[0]);
+  agreed_ = header(0).balance == 0;
+  if (!agreed_) return true;
+  std::byte* next = payload(0);
+  for (int host = 0; host < topology_.hosts(); ++host) {
+    bundler_.arrived_[host] =
+        std::exchange(next, next + layout_.ParcelBytes(host, topology_.here()));
+  }
+  Read();
+  return true;
+}
+
+bool Exchange::Finish() {
+  if (const Transfer* unsent = router_ ? router_->Unsent() : nullptr) return WaitFor(unsent->peer);
+  if (bundler_.finished_ + 1 != number_) return WaitFor(bundler_.group_.rank);
+  bundler_.posted_ = std::max(bundler_.posted_, number_);
+  if (agreed_) bundler_.finished_ = number_;
+  return true;
+}
+
+void Exchange::WakeFollowers() const {
+  for (size_t index = 1; index < local_; ++index) {
+    Segment::Notify(bundler_.segment_.state(topology_.local()[index]));
   }
 }
 
-Buffer Bundler::Pack(const Layout& layout, std::byte* own) {
+void Exchange::Pack() {
   const int here = topology_.here();
-  const size_t section_bytes = layout.SectionBytes(here);
-  if (section_bytes == 0) return {};
-  const Pass& pass = *layout.pass_;
+  const size_t section_bytes = layout_.SectionBytes(here);
+  if (section_bytes == 0) return;
+  const Pass& pass = *layout_.pass();
   const bool is_each = pass.fanout == Fanout::kEach;
+  // What a lone rank has published is in sections already, though by rank and not by host.
+  const bool is_packed = (is_each ? topology_.most() : local_) == 1;
+  if (!is_packed) packed_ = pool().Take(section_bytes * (is_each ? bundler_.group_.size() : 1));
+  std::byte* next = is_packed ? published_.data() : packed_.data();
   if (!is_each) {
     const bool is_all = pass.fanout == Fanout::kAll;
     const int target = is_all ? Parcel::kEveryHost : topology_.HostOf(pass.target);
-    // What a lone rank published is a parcel already.
-    Buffer packed = topology_.local().size() == 1 ? Buffer() : pool_.Take(section_bytes);
-    if (packed.data() != nullptr) PackSection(layout, 0, own, packed.data());
-    parcels_.push_back({{here, target, section_bytes}, packed.data() ? packed.data() : own});
-    return packed;
+    if (!is_packed) PackSection(0, next);
+    router_->parcels().push_back({{here, target, section_bytes}, next});
+    return;
   }
-  Buffer packed = pool_.Take(section_bytes * group_.size());
-  std::byte* next = packed.data();
   for (int host = 0; host < topology_.hosts(); ++host) {
-    parcels_.push_back({{here, host, layout.ParcelBytes(here, host)}, next});
+    router_->parcels().push_back({{here, host, layout_.ParcelBytes(here, host)}, next});
     for (const GroupRank reader : topology_.RanksOn(host)) {
-      PackSection(layout, reader, own, std::exchange(next, next + section_bytes));
+      if (!is_packed) PackSection(reader, next);
+      next += section_bytes;
     }
   }
-  return packed;
 }
 
-void Bundler::PackSection(const Layout& layout, size_t stream, std::byte* own, std::byte* to) {
-  const Pass& pass = *layout.pass_;
-  operands_.clear();
-  for (size_t index = 0; const GroupRank rank : topology_.local()) {
-    std::byte* published = index == 0 ? own : channel_.payload(index);
-    ++index;
-    if (layout.writer_.value_or(rank) != rank) continue;
-    operands_.push_back({published + stream * layout.stride_, false});
+void Exchange::PackSection(size_t stream, std::byte* to) {
+  const Pass& pass = *layout_.pass();
+  std::vector<Operand>& operands = bundler_.operands_;
+  operands.clear();
+  for (size_t index = 0; index < local_; ++index) {
+    const GroupRank rank = topology_.local()[index];
+    if (layout_.writer().value_or(rank) != rank) continue;
+    std::byte* published = index == 0 ? published_.data() : payload(index);
+    operands.push_back({published + stream * layout_.stride(), false});
   }
-  if (!pass.reduces || operands_.size() == 1) {
-    for (const Operand& each : operands_) to = std::copy_n(each.data, layout.stride_, to);
+  if (!pass.reduces || operands.size() == 1) {
+    for (const Operand& each : operands) to = std::copy_n(each.data, layout_.stride(), to);
     return;
   }
   // The streams of a reduction have the same dtypes on all ranks.
   for (const Piece& piece : pass.sends[stream].pieces()) {
     const size_t bytes = piece.run * piece.rows;
     BestKernels().reduce({piece.dtype, pass.reduction, 1, bytes / Info(piece.dtype).size,
-                          operands_.data(), operands_.size(), Operand{to, true}});
-    for (Operand& each : operands_) each.data += bytes;
+                          operands.data(), operands.size(), Operand{to, true}});
+    for (Operand& each : operands) each.data += bytes;
     to += PartialBytes(piece.dtype, bytes);
   }
 }
 
-void Bundler::Read(const Layout& layout, Buffers buffers) {
-  if (layout.stride_ == 0) return;
-  const Pass& pass = *layout.pass_;
-  const size_t section = pass.fanout == Fanout::kEach ? topology_.IndexOf(group_.rank) : 0;
-  const auto from = [&](int host) { return arrived_[host] + section * layout.SectionBytes(host); };
+void Exchange::Read() {
+  if (layout_.stride() == 0) return;
+  const Pass& pass = *layout_.pass();
+  const size_t section = pass.fanout == Fanout::kEach ? index_ : 0;
+  const auto from = [&](int host) {
+    return bundler_.arrived_[host] + section * layout_.SectionBytes(host);
+  };
+  const int ranks = bundler_.group_.size();
   if (pass.reduces) {
-    Cursor result(pass.receives[0], buffers);
+    Cursor result(pass.receives[0], buffers_);
     if (result.left() == 0) return;
-    operands_.clear();
+    std::vector<Operand>& operands = bundler_.operands_;
+    operands.clear();
     for (int host = 0; host < topology_.hosts(); ++host) {
-      operands_.push_back(Partial(from(host), layout.Writers(host)));
+      operands.push_back(Partial(from(host), layout_.Writers(host)));
     }
-    return Fold(pass.reduction, group_.size(), operands_, result, result.left());
+    return Fold(pass.reduction, ranks, operands, result, result.left());
   }
-  for (GroupRank writer = 0; writer < group_.size(); ++writer) {
+  for (GroupRank writer = 0; writer < ranks; ++writer) {
     const Stream& stream = pass.receives[writer];
     if (stream.bytes() == 0) continue;
-    const size_t place = layout.writer_ ? 0 : topology_.IndexOf(writer);
-    Cursor(stream, buffers)
-        .Write(from(topology_.HostOf(writer)) + place * layout.stride_, stream.bytes());
+    const size_t place = layout_.writer() ? 0 : topology_.IndexOf(writer);
+    Cursor(stream, buffers_)
+        .Write(from(topology_.HostOf(writer)) + place * layout_.stride(), stream.bytes());
   }
 }
 

@@ -4,32 +4,55 @@
 
 namespace xla_coll::comm {
 
-Hierarchy::Hierarchy(const GroupInfo& group, Channel& channel, Monitor& monitor, ChannelId id)
+Hierarchy::Hierarchy(const GroupInfo& group, const Segment& segment, Channel& channel,
+                     Monitor& monitor, ChannelId id)
     : group_(group),
       monitor_(monitor),
       topology_(group),
-      bundler_(group, topology_, channel, monitor, id),
-      bulk_(group, topology_, channel, monitor, id) {}
+      bundler_(group, topology_, segment, *monitor.session(), id),
+      bulk_(group, topology_, channel, *monitor.session(), id) {}
 
-Task<bool> Hierarchy::CheckAndTry(const Plan& plan, const Pass* pass, Buffers buffers,
-                            const Activity& activity) {
-  const Call& call = plan.call;
+Task<> Hierarchy::MeetLeaders(const Activity& activity) {
+  Exchange meeting(bundler_, BundleLayout(topology_), {}, {}, Exchange::Among::kLeaders);
+  co_await meeting.Reach(Exchange::Goal::kFinished, activity);
+}
+
+std::optional<BundleLayout> Hierarchy::LayoutOf(const Call& call, const Pass& pass) const {
+  // No rank knows how long the streams between others are, and so whether they would fit.
+  if (call.kind == Kind::kAllToAllUneven || call.kind == Kind::kPermute) return std::nullopt;
   const bool has_one_writer = call.kind == Kind::kBroadcast || call.kind == Kind::kScatter;
-  const Bundler::Layout nothing(topology_);
-  const Bundler::Layout layout =
-      pass == nullptr ? nothing
-                      : Bundler::Layout(topology_, *pass,
-                                        has_one_writer ? std::optional(call.peer) : std::nullopt);
-  const bool fits = pass != nullptr && layout.Fits();
-  const Bundler::Check check{plan.summary.signature + activity.sequence, plan.balance};
-  const Bundler::Layout& carried = fits ? layout : nothing;
-  const bool agree = co_await bundler_.Run(carried, buffers, check, activity);
-  if (agree) co_return fits;
+  const BundleLayout layout(topology_, pass,
+                            has_one_writer ? std::optional(call.peer) : std::nullopt);
+  return layout.Fits() ? std::optional(layout) : std::nullopt;
+}
+
+bool Hierarchy::MayOverlap(const Plan& plan) const {
+  const Call& call = plan.call;
+  if (call.kind == Kind::kAllReduce) return LayoutOf(call, OnePassAllReduce(call)).has_value();
+  return call.kind != Kind::kAllToAllRagged && LayoutOf(call, plan.passes[0]);
+}
+
+Task<> Hierarchy::CheckAndRun(const Plan& plan, const Pass& pass, Buffers buffers,
+                              const Activity& activity) {
+  const std::optional<BundleLayout> layout = LayoutOf(plan.call, pass);
+  Exchange check(bundler_, layout.value_or(BundleLayout(topology_)), buffers,
+                 {plan.summary.signature + activity.sequence, plan.balance});
+  if (!layout) co_await check.Reach(Exchange::Goal::kHostChecked, activity);
+  if (!layout && check.host_agreed()) {
+    bulk_.pipeline().RunAheadOf(&check);
+    try {
+      co_await MoveInBulk(plan.call, pass, buffers, activity);
+    } catch (const Pipeline::Disagreement&) {  // NOLINT(bugprone-empty-catch): explained below
+    }
+    bulk_.pipeline().RunAheadOf(nullptr);
+  }
+  co_await check.Reach(Exchange::Goal::kFinished, activity);
+  if (check.agreed()) co_return;
+  bulk_.pipeline().UseLane(Lane::kMismatch);
   const Task<> failure = FailWithMismatch(
       group_, monitor_, plan, activity,
       [&](const Pass& gather, Buffers texts) { return bulk_.AllGather(gather, texts, activity); });
   co_await failure;
-  co_return false;
 }
 
 Task<> Hierarchy::Run(const Plan& plan, Buffers buffers, const Activity& activity) {
@@ -41,11 +64,7 @@ Task<> Hierarchy::Run(const Plan& plan, Buffers buffers, const Activity& activit
 
 Task<> Hierarchy::RunPass(const Plan& plan, Buffers buffers, const Activity& activity) {
   const Call& call = plan.call;
-  const Pass& pass = plan.passes[0];
-  // No rank knows how long the streams between others are, and so whether they would fit.
-  const Pass* small = call.kind == Kind::kAllToAllUneven ? nullptr : &pass;
-  const bool has_run = co_await CheckAndTry(plan, small, buffers, activity);
-  if (!has_run) co_await MoveInBulk(call, pass, buffers, activity);
+  co_await CheckAndRun(plan, plan.passes[0], buffers, activity);
   if (call.kind == Kind::kAllToAllRagged) {
     const Pass rows = PrepareRaggedRows(call, buffers);
     co_await bulk_.Direct(rows, buffers, activity);
@@ -75,20 +94,17 @@ std::vector<Stream> Hierarchy::Shares(const Stream& whole, Buffers buffers) cons
 
 Task<> Hierarchy::AllReduce(const Plan& plan, Buffers buffers, const Activity& activity) {
   const Pass whole = OnePassAllReduce(plan.call);
-  if (Bundler::Layout(topology_, whole, std::nullopt).Fits()) {
-    co_await CheckAndTry(plan, &whole, buffers, activity);
-    co_return;
-  }
+  if (LayoutOf(plan.call, whole)) co_return co_await CheckAndRun(plan, whole, buffers, activity);
   std::vector<Stream> shares = Shares(whole.receives[0], buffers);
   const Stream mine = shares[group_.rank];
   const Pass scatter{Fanout::kEach, 0,    Shares(whole.sends[0], buffers),
                      {mine},        true, whole.reduction};
-  const bool has_run = co_await CheckAndTry(plan, &scatter, buffers, activity);
-  if (!has_run) co_await bulk_.Reduce(scatter, buffers, activity);
+  co_await CheckAndRun(plan, scatter, buffers, activity);
 
   const Pass gather{Fanout::kAll, 0, {mine}, std::move(shares)};
-  if (const Bundler::Layout layout(topology_, gather, std::nullopt); layout.Fits()) {
-    co_await bundler_.Run(layout, buffers, {}, activity);
+  if (const std::optional<BundleLayout> layout = LayoutOf(plan.call, gather)) {
+    Exchange exchange(bundler_, *layout, buffers, {});
+    co_await exchange.Reach(Exchange::Goal::kFinished, activity);
   } else {
     co_await bulk_.AllGather(gather, buffers, activity);
   }
@@ -96,13 +112,12 @@ Task<> Hierarchy::AllReduce(const Plan& plan, Buffers buffers, const Activity& a
 
 // It is the one call whose results may lie where another rank's bytes are still to be read.
 Task<> Hierarchy::Permute(const Plan& plan, Buffers buffers, const Activity& activity) {
-  co_await CheckAndTry(plan, nullptr, buffers, activity);
   const Pass& pass = plan.passes[0];
   const size_t tensors = plan.call.inputs.size();
   const bool is_in_place = std::ranges::any_of(pass.sends[0].pieces(), [&](const Piece& piece) {
     return buffers[piece.buffer] == buffers[piece.buffer + tensors];
   });
-  if (!is_in_place) co_return co_await bulk_.Direct(pass, buffers, activity);
+  if (!is_in_place) co_return co_await CheckAndRun(plan, pass, buffers, activity);
 
   BufferPool& pool = monitor_.session()->network().pool();
   const size_t bytes = pass.sends[0].bytes();
@@ -112,7 +127,7 @@ Task<> Hierarchy::Permute(const Plan& plan, Buffers buffers, const Activity& act
   table.push_back(saved.data());
   Pass from_copy = pass;
   from_copy.sends = {Stream({buffers.size(), DType::kU8, 0, bytes})};
-  co_await bulk_.Direct(from_copy, table, activity);
+  co_await CheckAndRun(plan, from_copy, table, activity);
   pool.Return(std::move(saved));
 }
 

@@ -1,8 +1,20 @@
 #include "comm/hosts/pipeline.h"
 
-#include "comm/hosts/completion.h"
-
 namespace xla_coll::comm {
+namespace {
+
+class Completion final : public Wait {
+ public:
+  Completion(const Transfer& transfer, const Activity& activity)
+      : Wait(Signal::kOwn, activity, {.peer = transfer.peer}), transfer_(transfer) {}
+
+  bool IsOver() override { return transfer_.IsComplete(); }
+
+ private:
+  const Transfer& transfer_;
+};
+
+}  // namespace
 
 // A rank waits only for transfers of a segment that it has started, and it starts that segment
 // after waiting for earlier ones alone. So ranks cannot wait for each other in a circle.
@@ -17,11 +29,27 @@ Task<> Pipeline::Run(size_t segments, size_t depth, const Activity& activity, co
     batches_.emplace_back();
     if (started < segments) co_await start(started++);
     if (started < segments && started - finished < depth) continue;
+    co_await AwaitCheck(activity);
     co_await AwaitReceives(activity);
     co_await finish(finished++);
     co_await Retire(activity);
   }
   while (!batches_.empty()) co_await Retire(activity);
+}
+
+Task<> Pipeline::AwaitCheck(const Activity& activity) {
+  Exchange* check = std::exchange(check_, nullptr);
+  if (check == nullptr) co_return;
+  co_await check->Reach(Exchange::Goal::kFinished, activity);
+  if (!check->agreed()) throw Disagreement();
+  for (Batch& batch : batches_) StartReceives(batch);
+}
+
+void Pipeline::StartReceives(Batch& batch) {
+  for (const auto& [peer, buffer, streaming] : batch.unstarted) {
+    batch.receives.push_back(session_.Receive(peer, channel_, lane_, buffer, streaming));
+  }
+  batch.unstarted.clear();
 }
 
 Task<> Pipeline::AwaitReceives(const Activity& activity) {
@@ -49,12 +77,13 @@ std::span<std::byte> Pipeline::Scratch(size_t bytes) {
 
 void Pipeline::Send(GroupRank peer, std::span<std::byte> message) {
   if (message.empty()) return;
-  batches_.back().sends.push_back(session_.Send(peer, channel_, Lane::kBulk, message));
+  batches_.back().sends.push_back(session_.Send(peer, channel_, lane_, message));
 }
 
-void Pipeline::Receive(GroupRank peer, std::span<std::byte> buffer) {
+void Pipeline::Receive(GroupRank peer, std::span<std::byte> buffer, bool streaming) {
   if (buffer.empty()) return;
-  batches_.back().receives.push_back(session_.Receive(peer, channel_, Lane::kBulk, buffer));
+  batches_.back().unstarted.push_back({peer, buffer, streaming});
+  if (check_ == nullptr) StartReceives(batches_.back());
 }
 
 std::span<std::byte> Pipeline::Contiguous(Cursor& from, size_t bytes) {
@@ -75,7 +104,10 @@ void Pipeline::Send(GroupRank peer, Cursor& from, size_t bytes) {
 void Pipeline::Receive(GroupRank peer, Cursor& to, size_t bytes) {
   if (bytes == 0) return;
   if (to.run() >= bytes) {
-    Receive(peer, {to.data(), bytes});
+    // Chunks that are passed on, and so should stay in the cache, are shorter.
+    const bool streaming =
+        bytes > tuning::kRelayedChunkBytes && to.left() >= tuning::kStreamingBytes;
+    Receive(peer, {to.data(), bytes}, streaming);
   } else {
     Receive(peer, batches_.back().detours.emplace_back(Detour{to, Scratch(bytes)}).bytes);
   }

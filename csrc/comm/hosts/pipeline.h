@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "comm/algorithms/stream.h"
-#include "comm/monitor.h"
+#include "comm/hosts/bundler.h"
 #include "comm/progress/task.h"
 
 namespace xla_coll::comm {
@@ -17,20 +17,29 @@ class Pipeline {
  public:
   using Stage = std::function<Task<>(size_t segment)>;
 
-  Pipeline(Monitor& monitor, ChannelId channel)
-      : session_(*monitor.session()), channel_(channel) {}
+  // Thrown by a pass whose ranks turn out to have made different calls.
+  struct Disagreement {};
+
+  Pipeline(Session& session, ChannelId channel) : session_(session), channel_(channel) {}
+
+  // Lets the next pass send while `check`, unless it is null, is still under way. That pass starts
+  // no receive before the check has finished.
+  void RunAheadOf(Exchange* check) { check_ = check; }
+  // Waits for that check. A `start` must call this before it writes any result.
+  Task<> AwaitCheck(const Activity& activity);
+  void UseLane(Lane lane) { lane_ = lane; }
 
   // For each segment in turn, calls `start`; and `finish`, once the receives that it started are
   // complete. At most `depth` segments are between the two. It is done when all
   // transfers are complete. However it ends, the wire then no longer uses any memory of the call.
   Task<> Run(size_t segments, size_t depth, const Activity& activity, const Stage& start,
-           const Stage& finish);
+             const Stage& finish);
 
   // For the stages. They move the cursor past `bytes`, and do nothing if that is 0.
   void Send(GroupRank peer, Cursor& from, size_t bytes);
   void Receive(GroupRank peer, Cursor& to, size_t bytes);
   void Send(GroupRank peer, std::span<std::byte> message);
-  void Receive(GroupRank peer, std::span<std::byte> buffer);
+  void Receive(GroupRank peer, std::span<std::byte> buffer, bool streaming = false);
   // The next `bytes`, where they lie or else copied to scratch memory. They must not be 0.
   std::span<std::byte> Contiguous(Cursor& from, size_t bytes);
   // Memory that lasts until the segment is finished and sent.
@@ -42,18 +51,27 @@ class Pipeline {
     Cursor to;
     std::span<std::byte> bytes;
   };
+  struct Intake {
+    GroupRank peer;
+    std::span<std::byte> buffer;
+    bool streaming;
+  };
   struct Batch {
     std::vector<Buffer> scratch;
+    std::vector<Intake> unstarted;
     std::vector<Transfer> receives;
     std::vector<Transfer> sends;
     std::vector<Detour> detours;
   };
 
+  void StartReceives(Batch& batch);
   Task<> AwaitReceives(const Activity& activity);
   Task<> Retire(const Activity& activity);
 
   Session& session_;
   ChannelId channel_;
+  Lane lane_ = Lane::kBulk;
+  Exchange* check_ = nullptr;
   std::deque<Batch> batches_;  // the stages add to the last
 };
 

@@ -1,53 +1,72 @@
 #include "comm/hosts/router.h"
 
-#include <cstring>
-
-#include "comm/hosts/completion.h"
-#include "core/limits.h"
+#include "core/error.h"
 
 namespace xla_coll::comm {
+namespace {
 
-Router::Router(const Topology& topology, Monitor& monitor, ChannelId channel)
-    : topology_(topology),
-      session_(*monitor.session()),
-      channel_(channel),
-      capacity_(sizeof(Cover) + 2 * sizeof(Parcel::Label) * topology.hosts() +
-                tuning::kBundleBytes) {
-  static_assert(sizeof(Cover) + 2 * sizeof(Parcel::Label) * kMaxRanks + tuning::kBundleBytes <=
-                tuning::kMaxTransferBytes);
-  const auto leader = [&](int steps) { return topology.RanksOn(topology.Ahead(steps))[0]; };
-  steps_ = std::vector<Step>(std::bit_width(topology.hosts() - 1U));
-  int distance = 1;
-  for (Step& step : steps_) {
-    step.distance = distance;
-    step.to = leader(distance);
-    step.from = leader(-distance);
-    distance *= 2;
+constexpr int kRadix = tuning::kBundleRadix;
+
+}  // namespace
+
+size_t Router::Steps(int hosts) {
+  size_t steps = 0;
+  for (int distance = 1; distance < hosts; distance *= kRadix) ++steps;
+  return steps;
+}
+
+// Of a longer bundle, which only a different call can send, the cover is all that is read.
+Router::Router(const Topology& topology, Session& session, ChannelId channel, uint64_t signature,
+               size_t most_bytes)
+    : topology_(topology), session_(session), channel_(channel), signature_(signature) {
+  const int hosts = topology.hosts();
+  const size_t bytes = sizeof(Cover) + 2 * sizeof(Parcel::Label) * hosts + most_bytes;
+  parcels_.reserve(2 * hosts);
+  for (int distance = 1; distance < hosts; distance *= kRadix) {
+    for (int far = distance; far < std::min(kRadix * distance, hosts); far += distance) {
+      Buffer bundle = session.network().pool().Take(bytes);
+      const GroupRank from = topology.RanksOn(topology.Ahead(-far))[0];
+      incoming_.push_back(session.Receive(from, channel, Lane::kBundles, bundle.First(bytes)));
+      incoming_.back().buffer = std::move(bundle);
+    }
+  }
+  outgoing_.reserve(incoming_.size());
+}
+
+Router::~Router() {
+  for (std::vector<Transfer>* transfers : {&incoming_, &outgoing_}) {
+    for (Transfer& transfer : *transfers) {
+      if (transfer.IsComplete()) session_.network().pool().Return(std::move(transfer.buffer));
+    }
   }
 }
 
-void Router::Expect(Step& step, Buffer buffer) {
-  step.incoming.push_back(
-      session_.Receive(step.from, channel_, Lane::kBundles, buffer.First(capacity_)));
-  step.incoming.back().buffer = std::move(buffer);
+void Router::StartStep() {
+  if (!agreed_) parcels_.clear();
+  for (int multiple = 1; multiple < kRadix && multiple * distance_ < topology_.hosts();
+       ++multiple) {
+    Send(multiple);
+  }
 }
 
-void Router::Send(Step& step, Cover cover, std::vector<Parcel>& parcels) {
+void Router::Send(int multiple) {
   const int hosts = topology_.hosts();
-  // A parcel for every host spreads along a binomial tree. Another covers its distance bit by bit.
+  const int far = multiple * distance_;
+  // A parcel for every host spreads along a tree. Another covers its distance digit by digit.
   const auto goes = [&](const Parcel& parcel) {
     if (parcel.label.target == Parcel::kEveryHost) {
-      return topology_.Ahead(-parcel.label.source) + step.distance < hosts;
+      return topology_.Ahead(-parcel.label.source) + far < hosts;
     }
-    return ((parcel.label.target - topology_.here() + hosts) % hosts & step.distance) != 0;
+    return (parcel.label.target - topology_.here() + hosts) % hosts / distance_ % kRadix ==
+           multiple;
   };
+  Cover cover{signature_, 0, agreed_};
   size_t bytes = sizeof(cover);
-  for (const Parcel& parcel : parcels) {
+  for (const Parcel& parcel : parcels_) {
     if (!goes(parcel)) continue;
     ++cover.parcels;
     bytes += sizeof(parcel.label) + parcel.label.bytes;
   }
-  if (bytes > capacity_) throw CommError("a bundle is too large");
 
   Buffer bundle = session_.network().pool().Take(bytes);
   std::byte* next = bundle.data();
@@ -55,63 +74,49 @@ void Router::Send(Step& step, Cover cover, std::vector<Parcel>& parcels) {
     next = std::copy_n(static_cast<const std::byte*>(data), size, next);
   };
   append(&cover, sizeof(cover));
-  for (const Parcel& parcel : parcels) {
+  for (const Parcel& parcel : parcels_) {
     if (!goes(parcel)) continue;
     append(&parcel.label, sizeof(parcel.label));
     append(parcel.data, parcel.label.bytes);
   }
-  std::erase_if(parcels, [&](const Parcel& parcel) {
+  std::erase_if(parcels_, [&](const Parcel& parcel) {
     return parcel.label.target != Parcel::kEveryHost && goes(parcel);
   });
-  step.outgoing = session_.Send(step.to, channel_, Lane::kBundles, bundle.First(bytes));
-  step.outgoing.buffer = std::move(bundle);
+  const GroupRank to = topology_.RanksOn(topology_.Ahead(far))[0];
+  outgoing_.push_back(session_.Send(to, channel_, Lane::kBundles, bundle.First(bytes)));
+  outgoing_.back().buffer = std::move(bundle);
 }
 
-void Router::Unpack(std::byte* bundle, std::vector<Parcel>& parcels) const {
-  size_t offset = sizeof(Cover);
+const Transfer* Router::TryToEndStep() {
+  for (; unpacked_ < outgoing_.size(); ++unpacked_) {
+    const Transfer& incoming = incoming_[unpacked_];
+    if (!incoming.IsComplete()) return &incoming;
+    Unpack(incoming.buffer);
+  }
+  distance_ *= kRadix;
+  return nullptr;
+}
+
+void Router::Unpack(const Buffer& bundle) {
+  const Cover& cover = *reinterpret_cast<const Cover*>(bundle.data());
+  agreed_ = agreed_ && cover.agreed != 0 && cover.signature == signature_;
+  size_t offset = sizeof(cover);
   const auto take = [&](size_t bytes) {
-    if (bytes > capacity_ - offset) throw CommError("a malformed bundle arrived");
-    return bundle + std::exchange(offset, offset + bytes);
+    if (bytes > bundle.capacity() - offset) throw CommError("a malformed bundle arrived");
+    return bundle.data() + std::exchange(offset, offset + bytes);
   };
-  for (uint32_t left = reinterpret_cast<const Cover*>(bundle)->parcels; left != 0; --left) {
+  for (uint32_t left = agreed_ ? cover.parcels : 0; left != 0; --left) {
     const auto label = *reinterpret_cast<const Parcel::Label*>(take(sizeof(Parcel::Label)));
     if (label.source < 0 || label.source >= topology_.hosts()) {
       throw CommError("a malformed bundle arrived");
     }
-    parcels.push_back({label, take(label.bytes)});
+    parcels_.push_back({label, take(label.bytes)});
   }
 }
 
-Task<bool> Router::Exchange(uint64_t signature, bool agreed, std::vector<Parcel>& parcels,
-                      const Activity& activity) {
-  for (Step& step : steps_) {
-    while (step.incoming.size() < 2) Expect(step, Buffer(capacity_));
-  }
-  for (Step& step : steps_) {
-    if (!agreed) parcels.clear();
-    Send(step, {signature, 0, agreed}, parcels);
-    Transfer& incoming = step.incoming.front();
-    Completion arrived(incoming, activity, /*gathering=*/true);
-    co_await arrived;
-    std::byte* bundle = incoming.buffer.data();
-    const Cover& cover = *reinterpret_cast<const Cover*>(bundle);
-    agreed = agreed && cover.agreed != 0 && cover.signature == signature;
-    if (agreed) Unpack(bundle, parcels);
-  }
-  co_return agreed;
-}
-
-Task<> Router::Finish(const Activity& activity) {
-  for (Step& step : steps_) {
-    Buffer buffer = std::move(step.incoming.front().buffer);
-    step.incoming.pop_front();
-    Expect(step, std::move(buffer));
-  }
-  for (Step& step : steps_) {
-    Completion sent(step.outgoing, activity);
-    co_await sent;
-    session_.network().pool().Return(std::move(step.outgoing.buffer));
-  }
+const Transfer* Router::Unsent() const {
+  const auto found = std::ranges::find(outgoing_, false, &Transfer::IsComplete);
+  return found == outgoing_.end() ? nullptr : &*found;
 }
 
 }  // namespace xla_coll::comm

@@ -1,16 +1,13 @@
-// Carries parcels among the leaders of all hosts, and compares their signatures, in as many steps
-// as the logarithm of the hosts. In step k, each leader sends one bundle to the leader 2^k hosts
-// ahead, as in Bruck's algorithms. The steps are the same for every call, so they also fit together
-// when the calls do not.
+// Carries parcels among the leaders of all hosts, and compares their signatures, as in Bruck's
+// algorithms. With a radix of r, step k sends a bundle to the leaders 1, 2, ... r - 1 times r^k
+// hosts ahead. The steps are the same for every call, so they also fit together when the calls do
+// not.
 #pragma once
 
-#include <deque>
-#include <span>
 #include <vector>
 
 #include "comm/hosts/topology.h"
-#include "comm/monitor.h"
-#include "comm/progress/task.h"
+#include "comm/net/session.h"
 
 namespace xla_coll::comm {
 
@@ -29,19 +26,31 @@ struct Parcel {
   std::byte* data = nullptr;
 };
 
-// For the leader of a host, and one thread at a time.
+// One exchange, on the leader of a host. Those of a channel must be made in the same order on all
+// hosts, and take each step in that order.
 class Router {
  public:
-  Router(const Topology& topology, Monitor& monitor, ChannelId channel);
+  // At no step may a host hold more than `most_bytes`, or two parcels for each host.
+  Router(const Topology& topology, Session& session, ChannelId channel, uint64_t signature,
+         size_t most_bytes);
+  Router(const Router&) = delete;
+  Router& operator=(const Router&) = delete;
+  ~Router();
 
-  // Takes this host's parcels, and replaces them by those for this host, which last until Finish.
-  // Their sizes are multiples of 16. At no step may a host hold more than tuning::kBundleBytes, or
-  // two parcels for each host. Returns false, on all hosts, unless all have the same signature and
-  // `agreed`.
-  Task<bool> Exchange(uint64_t signature, bool agreed, std::vector<Parcel>& parcels,
-                const Activity& activity);
-  // Follows each Exchange.
-  Task<> Finish(const Activity& activity);
+  static size_t Steps(int hosts);
+
+  // Before the first step, this host's parcels, whose sizes are multiples of 16. After the last,
+  // those for this host.
+  std::vector<Parcel>& parcels() { return parcels_; }
+  // After the last step: whether all hosts had the same signature, and none has disagreed.
+  bool agreed() const { return agreed_; }
+  void Disagree() { agreed_ = false; }
+
+  void StartStep();
+  // Ends the step if all its bundles have come. Otherwise returns one that has not.
+  const Transfer* TryToEndStep();
+  // A bundle that has not left yet, if there is any.
+  const Transfer* Unsent() const;
 
  private:
   struct alignas(16) Cover {
@@ -49,23 +58,20 @@ class Router {
     uint32_t parcels;
     uint32_t agreed;  // by all of whom the sender has heard
   };
-  struct Step {
-    int distance;
-    GroupRank to, from;
-    // Receives are started two calls ahead, so that a bundle need not wait to be asked for.
-    std::deque<Transfer> incoming;
-    Transfer outgoing;
-  };
 
-  void Expect(Step& step, Buffer buffer);
-  void Send(Step& step, Cover cover, std::vector<Parcel>& parcels);
-  void Unpack(std::byte* bundle, std::vector<Parcel>& parcels) const;
+  void Send(int multiple);
+  void Unpack(const Buffer& bundle);
 
   const Topology& topology_;
   Session& session_;
   ChannelId channel_;
-  size_t capacity_;
-  std::vector<Step> steps_;
+  uint64_t signature_;
+  bool agreed_ = true;
+  int distance_ = 1;  // of the present step
+  std::vector<Parcel> parcels_;
+  std::vector<Transfer> incoming_;  // of all steps
+  std::vector<Transfer> outgoing_;  // as many for each step that has started
+  size_t unpacked_ = 0;
 };
 
 }  // namespace xla_coll::comm

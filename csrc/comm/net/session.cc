@@ -10,7 +10,7 @@ namespace xla_coll::comm {
 namespace {
 
 constexpr size_t LaneIndex(ChannelId channel, Lane lane) {
-  return 2 * Index(channel) + static_cast<size_t>(lane);
+  return kLanes * Index(channel) + static_cast<size_t>(lane);
 }
 
 // A farewell starts with the collective that its sender last entered in each channel, and goes on
@@ -73,10 +73,10 @@ Transfer Session::Send(GroupRank peer, ChannelId channel, Lane lane, std::span<s
   return transfer;
 }
 
-Transfer Session::Receive(GroupRank peer, ChannelId channel, Lane lane,
-                          std::span<std::byte> buffer) {
+Transfer Session::Receive(GroupRank peer, ChannelId channel, Lane lane, std::span<std::byte> buffer,
+                          bool streaming) {
   const Network::Lock lock(network_);
-  Transfer transfer = LaneTo(peer, LaneIndex(channel, lane)).Receive(buffer);
+  Transfer transfer = LaneTo(peer, LaneIndex(channel, lane)).Receive(buffer, streaming);
   transfer.peer = peer;
   return transfer;
 }
@@ -195,7 +195,7 @@ void Session::Detach() {
 void Session::Deliver(const Header& header, std::span<const std::byte> body) {
   const GroupRank peer = header.source;
   const bool is_of_lane = header.topic <= Topic::kCredit;
-  if (peer >= group_.size() || header.index >= (is_of_lane ? 2 : 1) * kChannels) return;
+  if (peer >= group_.size() || header.index >= (is_of_lane ? kLanes : 1) * kChannels) return;
   if (is_of_lane) return LaneTo(peer, header.index).Deliver(header, body);
 
   Counts& counts = members_[peer].channels[header.index];

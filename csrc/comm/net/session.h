@@ -17,8 +17,10 @@
 
 namespace xla_coll::comm {
 
-// Each channel has two lanes to a peer, whose transfers match in order.
-enum class Lane : uint8_t { kBundles, kBulk };
+// Each channel has these lanes to a peer, whose transfers match in order. The last stays in order
+// when ranks have made different calls, so they can tell each other which.
+enum class Lane : uint8_t { kBundles, kBulk, kMismatch };
+inline constexpr size_t kLanes = 3;
 
 class Session {
  public:
@@ -43,9 +45,11 @@ class Session {
   Network& network() const { return network_; }
 
   // A message may be shorter than the buffer that receives it. Of a longer one, the rest is
-  // dropped. A transfer that is incomplete once its peer has left never completes.
+  // dropped. A transfer that is incomplete once its peer has left never completes. With
+  // `streaming`, the buffer is written past the cache.
   Transfer Send(GroupRank peer, ChannelId channel, Lane lane, std::span<std::byte> message);
-  Transfer Receive(GroupRank peer, ChannelId channel, Lane lane, std::span<std::byte> buffer);
+  Transfer Receive(GroupRank peer, ChannelId channel, Lane lane, std::span<std::byte> buffer,
+                   bool streaming = false);
 
   // Sends `bytes` of a message, which fill(address, size) provides in parts. For one thread at a
   // time in each channel. Returns the value that Delivered reaches once the peer's process holds
@@ -110,7 +114,7 @@ class Session {
     std::atomic<Presence> presence = Presence::kPresent;  // as of the last callbacks
     std::atomic<Network::Connection*> connection = nullptr;
     bool is_gone = false;
-    std::array<std::unique_ptr<TransferQueue>, 2 * kChannels> lanes;
+    std::array<std::unique_ptr<TransferQueue>, kLanes * kChannels> lanes;
     std::array<std::unique_ptr<Inbox>, kChannels> inboxes;
   };
   // What the callbacks have yet to tell.

@@ -37,6 +37,7 @@ class Transfer {
     TransferQueue& lane;
     std::span<std::byte> left;
     bool is_send = false;
+    bool is_streaming = false;
     bool is_handed_over = false;  // the wire has the last part of a send
     bool is_awaited = false;      // its caller has it, and may have seen it incomplete
     std::atomic<bool> is_complete = false;

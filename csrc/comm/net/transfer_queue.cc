@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "comm/kernels/kernels.h"
 #include "comm/net/session.h"
 
 namespace xla_coll::comm {
@@ -46,9 +47,9 @@ Transfer TransferQueue::Send(std::span<std::byte> message) {
   return transfer;
 }
 
-Transfer TransferQueue::Receive(std::span<std::byte> buffer) {
+Transfer TransferQueue::Receive(std::span<std::byte> buffer, bool streaming) {
   Transfer transfer;
-  transfer.state_.reset(new Transfer::State{*this, buffer});
+  transfer.state_.reset(new Transfer::State{*this, buffer, /*is_send=*/false, streaming});
   if (!is_receiving_) return transfer;
   receives_.push_back(transfer.state_.get());
   room_ += buffer.size();
@@ -127,7 +128,12 @@ void TransferQueue::Deliver(const Header& header, std::span<const std::byte> bod
 void TransferQueue::Fill(Topic topic, std::span<const std::byte> body) {
   Transfer::State& receive = *receives_.front();
   const size_t bytes = std::min(body.size(), receive.left.size());
-  std::copy_n(body.data(), bytes, receive.left.data());
+  if (receive.is_streaming) {
+    BestKernels().streaming_copy(receive.left.data(), body.data(), bytes);
+    StreamingFence();
+  } else {
+    std::copy_n(body.data(), bytes, receive.left.data());
+  }
   receive.left = receive.left.subspan(bytes);
   filled_ += body.size();
   room_ -= bytes;

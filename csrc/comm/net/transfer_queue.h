@@ -21,7 +21,7 @@ class TransferQueue {
                 size_t unasked_bytes);
 
   Transfer Send(std::span<std::byte> message);
-  Transfer Receive(std::span<std::byte> buffer);
+  Transfer Receive(std::span<std::byte> buffer, bool streaming);
   void Withdraw(const Transfer::State& transfer);
   // The transfers that are incomplete stay so, and those that are started later.
   void StopSending();

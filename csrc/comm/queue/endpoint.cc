@@ -15,7 +15,7 @@ Endpoint::Endpoint(std::shared_ptr<const GroupInfo> group, const Segment& segmen
       channel_(*group_, segment, monitor, id),
       sender_(*group_, segment, monitor, id),
       receiver_(*group_, segment, monitor, id) {
-  if (group_->SpansHosts()) hierarchy_.emplace(*group_, channel_, monitor, id);
+  if (group_->SpansHosts()) hierarchy_.emplace(*group_, segment, channel_, monitor, id);
 }
 
 void Endpoint::MeetLeaders(const Activity& activity) {

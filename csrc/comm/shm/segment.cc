@@ -14,7 +14,9 @@ Segment::Layout::Layout(const GroupInfo& group)
       pipe_states(states + sizeof(RankState) * local_ranks),
       slots(AlignUp(pipe_states + sizeof(PipeState) * kChannels * local_ranks * local_ranks,
                     kPageBytes)),
-      ring_data(slots + slot_bytes * 2 * kChannels * local_ranks),
+      cells(slots + slot_bytes * 2 * kChannels * local_ranks),
+      ring_data(AlignUp(cells + (group.SpansHosts() ? sizeof(Cells) * kChannels * local_ranks : 0),
+                        kPageBytes)),
       total(ring_data + tuning::kRingBytes * kChannels * local_ranks * local_ranks) {}
 
 Segment::Segment(const GroupInfo& group, std::shared_ptr<SharedMemory> memory)
@@ -43,6 +45,10 @@ PipePlace Segment::pipe(ChannelId channel, GroupRank source, GroupRank target) c
 
 void Segment::ReserveSlots(ChannelId channel) const {
   memory_->Reserve(slot(channel, 0, 0), layout_.slot_bytes * 2 * ranks());
+}
+
+void Segment::ReserveCells(ChannelId channel) const {
+  memory_->Reserve(reinterpret_cast<std::byte*>(&cells(channel, 0)), sizeof(Cells) * ranks());
 }
 
 }  // namespace xla_coll::comm

@@ -43,6 +43,19 @@ struct alignas(tuning::kCacheLine) SlotHeader {
   std::array<std::byte, 32> inline_payload;
 };
 
+// What a rank says about an exchange between hosts; see Bundler.
+struct alignas(tuning::kCacheLine) CellHeader {
+  std::atomic<uint64_t> posted;   // the exchange's number, stored last
+  std::atomic<uint64_t> checked;  // the same on a leader, once its host is known to agree
+  uint64_t signature;
+  uint64_t balance;
+};
+
+struct Cells {
+  std::array<CellHeader, tuning::kCells> headers;
+  std::array<std::byte, tuning::kBundleBytes> payloads;
+};
+
 // The two ends of a queue of bytes. They only grow.
 struct QueuePositions {
   size_t Unread() const { return written - read; }
@@ -118,14 +131,21 @@ class Segment {
     return reinterpret_cast<SlotHeader*>(slot(channel, index, round))->round.load() >= round;
   }
 
-  // Slots and ring data take memory only from their first use.
+  // For a group that spans hosts.
+  Cells& cells(ChannelId channel, size_t index) const {
+    return reinterpret_cast<Cells*>(memory_->data() +
+                                    layout_.cells)[Index(channel) * ranks() + index];
+  }
+
+  // Slots, cells and ring data take memory only from their first use.
   void ReserveSlots(ChannelId channel) const;
+  void ReserveCells(ChannelId channel) const;
 
  private:
   struct Layout {
     explicit Layout(const GroupInfo& group);
     size_t local_ranks, slot_bytes;
-    size_t states, pipe_states, slots, ring_data, total;
+    size_t states, pipe_states, slots, cells, ring_data, total;
   };
 
   static void Ring(RankState& rank);
