@@ -47,6 +47,16 @@ Task<> Endpoint::Start(Request& request) {
   return channel_.Run(plan, request.buffers(), request.activity());
 }
 
+Task<> Endpoint::StartAhead(Request& request) {
+  try {
+    Begin(request);
+    co_await Start(request);
+  } catch (const std::exception& error) {
+    monitor_.Abort(request.activity(), error.what());  // before a later call takes its place
+    throw;
+  }
+}
+
 Endpoint::Outcome Endpoint::Step(Request& request, Task<>& task, Clock::time_point until) {
   try {
     Outcome outcome = Outcome::kStalled;

@@ -31,6 +31,14 @@ class Endpoint {
   // one thread at a time with collectives, one with sends, and one with receives.
   Outcome Step(Request& request, Task<>& task, Clock::time_point until);
 
+  // Whether the request may start while earlier collectives for which this holds are incomplete.
+  bool MayOverlap(const Request& request) const {
+    return hierarchy_ && !IsPointToPoint(request.plan().call.kind) &&
+           hierarchy_->MayOverlap(request.plan());
+  }
+  // Starts such a request, and returns the task for Step.
+  Task<> StartAhead(Request& request);
+
   // From now on, Collect may give the request to any thread.
   void Open(Request& request);
   // Advances the open requests, and appends those that are over. Returns whether anything moved.

@@ -38,13 +38,15 @@ void Queue::Enqueue(Request& request) {
   const bool has_turn = HasTurn();  // then all collectives that are queued come later
   if (has_turn && &own == &tracks_[kCollectives]) return own.PushFront(request);
   for (size_t sort = has_turn ? kSends : kCollectives; sort < kSorts; ++sort) {
-    if (&tracks_[sort] != &own) request.after_.at(sort) = tracks_[sort].LastConflict(request);
+    if (&tracks_[sort] == &own && !request.may_overlap_) continue;
+    request.after_.at(sort) = tracks_[sort].LastConflict(request);
   }
   own.PushBack(request);
 }
 
 void Queue::Submit(const std::shared_ptr<Request>& request) {
   progress_.Start();
+  request->may_overlap_ = endpoint_.MayOverlap(*request);
   Lock lock(mutex_);
   Enqueue(*request);
   Track& track = TrackOf(*request);
@@ -57,6 +59,8 @@ void Queue::Submit(const std::shared_ptr<Request>& request) {
   const Summary& summary = request->plan().summary;
   if (summary.kind == Kind::kSend) {
     DriveUntil(track, lock, kForever, [&] { return request->has_started(); });
+  } else if (request->may_overlap_) {
+    if (CanDrive(track) && track.front()->may_overlap_) Drive(track, lock, kAtOnce);
   } else if (track.front() == request.get() && CanDrive(track)) {
     // Starting these takes less time than leaving that to another thread.
     const bool is_quick = summary.kind == Kind::kRecv || summary.bytes <= tuning::kEagerBytes;
@@ -150,10 +154,29 @@ bool Queue::CanDrive(const Track& track) const {
   const Request* front = track.front();
   if (front == nullptr || track.is_driven) return false;
   if (&track == &tracks_[kCollectives] && turn_ != 0) return HasTurn() && front->ticket_ == 0;
+  return IsUnblocked(*front);
+}
+
+bool Queue::IsUnblocked(const Request& request) const {
   for (size_t sort = 0; sort < kSorts; ++sort) {
-    if (!tracks_[sort].HasPassed(front->after_.at(sort))) return false;
+    if (!tracks_[sort].HasPassed(request.after_.at(sort))) return false;
   }
   return true;
+}
+
+bool Queue::StartAhead(Track& track, Lock& lock) {
+  Request& front = *track.front();
+  if (!front.may_overlap_ || turn_ != 0) return false;
+  const size_t before = track.ahead.size();
+  while (track.ahead.size() + 1 < tuning::kCells) {
+    Request* next = track.FirstUnstarted();
+    if (next == nullptr || !next->may_overlap_ || !IsUnblocked(*next)) break;
+    lock.unlock();
+    if (!track.task) track.task = endpoint_.StartAhead(front);
+    track.ahead.push_back(endpoint_.StartAhead(*next));
+    lock.lock();
+  }
+  return track.ahead.size() != before;
 }
 
 bool Queue::Drive(Track& track, Lock& lock, Clock::time_point until) {
@@ -164,6 +187,7 @@ bool Queue::Drive(Track& track, Lock& lock, Clock::time_point until) {
     return true;
   }
   track.is_driven = true;
+  const bool has_started_any = StartAhead(track, lock);
   lock.unlock();
   const Endpoint::Outcome outcome = endpoint_.Step(request, track.task, until);
   lock.lock();
@@ -177,7 +201,7 @@ bool Queue::Drive(Track& track, Lock& lock, Clock::time_point until) {
   track.is_driven = false;
   if (sleepers_ != 0) changed_.notify_all();
   if (outcome == kOver) End(request, lock);
-  return outcome != kStalled;
+  return has_started_any || outcome != kStalled;
 }
 
 template <typename Condition>

@@ -2,7 +2,8 @@
 //
 // Collectives run one at a time, in the order in which they were submitted. So do sends, and so do
 // receives, until they are open and need only their peer. A call of one sort also waits for the
-// earlier ones of the other sorts that use its memory.
+// earlier ones of the other sorts that use its memory. Between hosts, small collectives start without
+// waiting for each other, unless they share memory, and still end in order.
 //
 // Whoever waits for a request advances it, and those before it. The progress thread advances the
 // rest. Any thread may call.
@@ -67,9 +68,12 @@ class Queue final : ProgressThread::Client {
   // These need the lock. Those that take it release it meanwhile.
   Track& TrackOf(const Request& request);
   void Enqueue(Request& request);
+  bool IsUnblocked(const Request& request) const;
   bool CanDrive(const Track& track) const;
   // Advances the request in front, and returns whether it moved.
   bool Drive(Track& track, Lock& lock, Clock::time_point until);
+  // Starts the requests behind the front that need not wait for it. Returns whether it started any.
+  bool StartAhead(Track& track, Lock& lock);
   // Returns whether `has_passed` held by `until`.
   template <typename Condition>
   bool DriveUntil(Track& track, Lock& lock, Clock::time_point until, const Condition& has_passed);

@@ -24,6 +24,9 @@ void Track::Pop() {
   if (!rest_.empty()) {
     front_ = rest_.front();
     rest_.pop_front();
+    if (ahead.empty()) return;
+    task = std::move(ahead.front());
+    ahead.pop_front();
   } else if (indexed_from_ != indexed_through_) {
     Forget();
   }

@@ -1,5 +1,5 @@
 // The requests of one sort that wait for their turn: collectives, sends or receives. The queue's
-// lock guards a track, but for the task, which belongs to the thread that drives it.
+// lock guards a track, but for the tasks, which belong to the thread that drives it.
 #pragma once
 
 #include <deque>
@@ -18,6 +18,9 @@ class Track {
   bool HasPassed(uint64_t ticket) const { return passed_ >= ticket; }
   uint64_t last_ticket() const { return last_ticket_; }
 
+  // The first request behind the front that has not started, or null.
+  Request* FirstUnstarted() const { return ahead.size() < rest_.size() ? rest_[ahead.size()] : nullptr; }
+
   void PushBack(Request& request);
   // For a request that goes before the one in front, which must not have started.
   void PushFront(Request& request);
@@ -27,6 +30,7 @@ class Track {
   uint64_t LastConflict(const Request& later);
 
   Task<> task;             // of the request in front, once that has started
+  std::deque<Task<>> ahead;  // of the requests behind it that have started too
   bool is_driven = false;  // by a thread that does not hold the lock
   int waiters = 0;         // threads that would drive it
 
