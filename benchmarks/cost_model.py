@@ -1,7 +1,7 @@
 """A model of one collective's time: a sum of counted costs, with coefficients fitted to results.
 
 On one host, a collective is one pass or two, of lock-step rounds through shared memory. Between
-hosts it starts with a bundle among the leaders, which carries a small call whole; a larger one then
+hosts the leaders exchange bundles, which carry a small call whole; a larger one meanwhile
 moves between counterparts. Work that several ranks do at once takes longer once they outnumber the
 cores, which is how namespaces on one machine come to predict separate hosts.
 """
@@ -23,6 +23,7 @@ from xla_coll._tools.bench.results.report import Measurement, Report
 
 # Layouts of more ranks are left out of the fit, to check it.
 _MOST_FITTED_RANKS = 32
+_RADIX = 4  # of the leaders' exchange
 _LINK_BYTES_PER_SECOND, _LINK_LATENCY = 100e9 / 8, 20e-6
 
 
@@ -39,11 +40,16 @@ class Costs(NamedTuple):
     """How much of each cost a call incurs; or, as coefficients, the seconds of one unit of it."""
 
     calls: float = 0  # made by a rank
-    switches: float = 0  # one rank's turn on a shared core, in a round
+    switches: float = 0  # one rank's turn on a shared core, in a round or a step
     copied: float = 0  # bytes
     reduced: float = 0  # bytes
     messages: float = 0  # from one process to another
     wire: float = 0  # bytes of those
+
+
+def _forwarded(hosts: int) -> float:
+    """How often a parcel for one host is sent, on average: once for each digit that is not 0."""
+    return sum(len(np.base_repr(far, _RADIX).replace("0", "")) for far in range(hosts)) / hosts
 
 
 class _Tally:
@@ -66,22 +72,28 @@ class _Tally:
         switches = rounds if self._layout.ranks_per_core > 1 else 0
         self._add(self._layout.ranks, switches=switches, copied=published + copied, reduced=reduced)
 
+    def _steps(self, count: int) -> None:
+        """Ranks poll while they wait, so on shared cores each takes a turn in every step."""
+        self._add(self._layout.ranks, switches=count * (self._layout.ranks_per_core > 1))
+        self.steps += count
+
     def _send(self, senders: int, peers: int, each: float) -> None:
         """`senders` ranks of every host send `each` bytes to so many peers."""
         messages = peers * math.ceil(each / _C.RELAYED_CHUNK_BYTES)
         self._add(senders * self._hosts, messages=messages, wire=peers * each)
-        self.steps += 2  # the receiver asks first
+        self._steps(1)
         self.link_bytes += senders * peers * each
 
     def _bundle(self, held: float, sent: float, published: float, read: float) -> bool:
         """The leaders' exchange. It carries the pass if a host then holds few enough bytes."""
         fits = bool(held <= _C.BUNDLE_BYTES)
-        steps = math.ceil(math.log2(self._hosts))
-        self._add(self._hosts, messages=steps, wire=sent * fits, copied=(sent + held) * fits)
+        distances = [_RADIX**step for step in range(self._hosts) if _RADIX**step < self._hosts]
+        messages = sum(min(_RADIX - 1, (self._hosts - 1) // each) for each in distances)
+        self._add(self._hosts, messages=messages, wire=sent * fits, copied=(sent + held) * fits)
         self._add(self._layout.ranks, copied=(published + read) * fits)
         if self._local > 1:
             self._rounds(1, 0, 0)
-        self.steps += steps
+        self._steps(len(distances) - (not fits))  # a larger call's first bytes leave meanwhile
         self.link_bytes += sent * fits
         return fits
 
@@ -106,7 +118,7 @@ class _Tally:
 
     def reduce_scatter(self, size: int) -> None:
         hosts, local, block = self._hosts, self._local, size / self._layout.ranks
-        if not self._bundle(size, size / 2 * math.log2(hosts), size, hosts * block):
+        if not self._bundle(size, size * _forwarded(hosts), size, hosts * block):
             if local > 1:
                 self._rounds(size - size / local, 0, size, passes=hosts)
             self._send(local, hosts - 1, block)
@@ -122,7 +134,7 @@ class _Tally:
 
     def all_to_all(self, size: int) -> None:
         hosts, local, block = self._hosts, self._local, size / self._layout.ranks
-        if self._bundle(local * size, local * size / 2 * math.log2(hosts), size, size):
+        if self._bundle(local * size, local * size * _forwarded(hosts), size, size):
             return
         if local > 1 and block <= _C.COLLECTED_BLOCK_BYTES:
             self._rounds(size - size / local, 2 * size, 0)
@@ -143,7 +155,7 @@ class _Tally:
         turns = children * (segments + hops - 1)
         busy = rails * segments * (hosts - 1) / turns
         self._add(busy, messages=turns, wire=turns * size / chunks)
-        self.steps += 1 + hops
+        self._steps(hops)
         self.link_bytes += children * size
         if local > 1:
             self._rounds(size / local, size, 0)

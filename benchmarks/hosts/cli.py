@@ -150,7 +150,10 @@ def _publish(directory: Path) -> int:
         if not layout.delay_ms
     ]
     if reports:
-        whole = Report(reports[0].machine, [m for each in reports for m in each.measurements])
+        whole = Report(
+            reports[0].machine,
+            [m for each in reports for m in each.measurements if m.collective != "sendrecv"],
+        )
         if model := cost_model.document(whole, "c10d"):
             (directory / "cost-model.md").write_text(model)
     timings = [timing for found in results.values() for _, timing in found]

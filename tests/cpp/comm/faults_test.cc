@@ -57,6 +57,22 @@ class Faults : public testing::TestWithParam<const char*> {
 INSTANTIATE_TEST_SUITE_P(Hosts, Faults, testing::Values("0000", "0011", "0123"),
                          [](const auto& info) { return std::string(info.param); });
 
+TEST_P(Faults, LargeCallsThatDisagreeWriteNothingThoughTheyHaveBegunToSend) {
+  for (const Kind kind : {Kind::kAllGather, Kind::kAllToAll, Kind::kAllReduce, Kind::kBroadcast}) {
+    for (const int64_t odd : {4, 60'000, 800'000}) {
+      Cluster(GetParam()).Run([&](Communicator& communicator, GroupRank rank) {
+        const Call call{.kind = kind, .size = 4, .inputs = {F32({rank == 3 ? odd : 400'000})}};
+        Bytes input(call.inputs[0].bytes(), std::byte{1});
+        Bytes result(Results(call)[0].bytes());
+        const std::vector buffers = {input.data(), result.data()};
+        EXPECT_CONTAINS(MessageOf<CommError>([&] { RunCall(communicator, call, buffers); }),
+                        "the ranks disagree");
+        EXPECT_TRUE(result == Bytes(result.size()));
+      });
+    }
+  }
+}
+
 TEST_P(Faults, DifferentOpsAreNamed) {
   EXPECT_CONTAINS(Disagree({.kind = Kind::kReduceScatter, .inputs = {F32({8})}},
                            {.kind = Kind::kAllGather, .inputs = {F32({8})}}),
@@ -189,6 +205,7 @@ TEST(ProcessFaults, GroupsLeaveNoDescriptorBehind) {
   const auto descriptors = [] {
     return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
   };
+  comm::Doorbell::Own();  // which belongs to the process
   const auto before = descriptors();
   Cluster("0011").Run([](Communicator& communicator, GroupRank) { Barrier(communicator); });
   EXPECT_EQ(descriptors(), before);

@@ -6,6 +6,7 @@
 #include "support/calls.h"
 #include "support/cluster.h"
 #include "support/errors.h"
+#include "support/submitted.h"
 #include "support/trial.h"
 
 namespace xla_coll::test {
@@ -47,6 +48,50 @@ TEST_P(SpanningGroups, ASumHasTheSameBitsInEveryAlgorithm) {
     });
     for (const Bytes& sum : sums) EXPECT_TRUE(sum == sums[0]);
   }
+}
+
+// Sums in place, which waits for nothing.
+Submitted SubmitSum(Communicator& communicator, std::vector<int32_t>& values) {
+  const Call call{.kind = Kind::kAllReduce,
+                  .size = communicator.group().size(),
+                  .inputs = {{DType::kS32, {std::ssize(values)}}}};
+  const std::span bytes = std::as_writable_bytes(std::span(values));
+  return {communicator, call, {bytes, bytes}};
+}
+
+TEST_P(SpanningGroups, QueuedCallsOfAllSizesSeeTheResultsOfEarlierOnes) {
+  Cluster(GetParam()).Run([&](Communicator& communicator, GroupRank rank) {
+    // Those that fit a cell, all cells, and none.
+    std::vector<std::vector<int32_t>> tensors;
+    for (int i = 0; i < 60; ++i)
+      tensors.emplace_back(i == 50 ? 200'000 : i % 23 == 5 ? 9000 : 3, i);
+    if (rank == 1) std::this_thread::sleep_for(Timeout(20));
+    std::vector<Submitted> calls;
+    for (int i = 0; i < 60; ++i) {
+      calls.push_back(SubmitSum(communicator, tensors[i]));
+      if (i % 19 == 3) calls.push_back(SubmitSum(communicator, tensors[i - 1]));
+    }
+    for (const Submitted& call : calls) call.Wait();
+    for (int i = 0; i < 60; ++i) {
+      EXPECT_TRUE(tensors[i] ==
+                  std::vector(tensors[i].size(), i * size_ * (i % 19 == 2 && i < 59 ? size_ : 1)))
+          << i;
+    }
+  });
+}
+
+TEST_P(SpanningGroups, AMismatchAmongQueuedCallsIsNamedAndNoLaterOneSucceeds) {
+  Cluster(GetParam()).Run([&](Communicator& communicator, GroupRank rank) {
+    std::vector<std::vector<int32_t>> tensors(4, {1, 1});
+    if (rank == 1) tensors[1].push_back(1);
+    std::vector<Submitted> calls;
+    for (auto& tensor : tensors) calls.push_back(SubmitSum(communicator, tensor));
+    calls[0].Wait();
+    EXPECT_EQ(tensors[0], std::vector(2, size_));
+    for (size_t later = 1; later < calls.size(); ++later) {
+      EXPECT_CONTAINS(MessageOf<CommError>([&] { calls[later].Wait(); }), "the ranks disagree");
+    }
+  });
 }
 
 // A sanitizer ends the test if a transfer outlives its buffer.
