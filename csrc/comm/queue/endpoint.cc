@@ -15,7 +15,7 @@ Endpoint::Endpoint(std::shared_ptr<const GroupInfo> group, const Segment& segmen
       channel_(*group_, segment, monitor, id),
       sender_(*group_, segment, monitor, id),
       receiver_(*group_, segment, monitor, id) {
-  if (group_->SpansHosts()) hierarchy_.emplace(*group_, channel_, monitor, id);
+  if (group_->SpansHosts()) hierarchy_.emplace(*group_, segment, channel_, monitor, id);
 }
 
 void Endpoint::MeetLeaders(const Activity& activity) {
@@ -45,6 +45,16 @@ Task<> Endpoint::Start(Request& request) {
   if (plan.call.kind == Kind::kSend) return sender_.Send(request);
   if (hierarchy_) return hierarchy_->Run(plan, request.buffers(), request.activity());
   return channel_.Run(plan, request.buffers(), request.activity());
+}
+
+Task<> Endpoint::StartAhead(Request& request) {
+  try {
+    Begin(request);
+    co_await Start(request);
+  } catch (const std::exception& error) {
+    monitor_.Abort(request.activity(), error.what());  // before a later call takes its place
+    throw;
+  }
 }
 
 Endpoint::Outcome Endpoint::Step(Request& request, Task<>& task, Clock::time_point until) {
