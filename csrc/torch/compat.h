@@ -4,9 +4,11 @@
 
 #include <c10/util/intrusive_ptr.h>
 
+#include <algorithm>
 #include <memory>
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <type_traits>
+#include <variant>
 #include <vector>
 
 namespace xla_coll::pytorch::compat {
@@ -24,44 +26,34 @@ auto MakeNode() {
 
 using Tensor = at::Tensor;
 using Tensors = std::vector<Tensor>;
-using Splits = std::vector<int64_t>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
-using AllGather = const c10d::AllgatherOptions&;
-using ReduceScatter = const c10d::ReduceScatterOptions&;
-using AllToAll = const c10d::AllToAllOptions&;
 
-// A process group in terms of torch 2.9's methods. Later releases call five of them by new names,
-// and add gather_single. None of those says `override`, since only some releases declare it.
+// A backend with the methods that torch has gained since 2.9. None of them says `override`, since
+// only some releases declare it.
 // NOLINTBEGIN(modernize-use-override)
-class ProcessGroup : public c10d::ProcessGroup {
+class Backend : public c10d::Backend {
  public:
-  using c10d::ProcessGroup::ProcessGroup;
+  using c10d::Backend::Backend;
 
-  // Later releases define the old names by the new ones, so a subclass must define each.
-  virtual WorkPtr _allgather_base(Tensor&, Tensor&, AllGather) = 0;
-  virtual WorkPtr allgather_into_tensor_coalesced(Tensors&, Tensors&, AllGather) = 0;
-  virtual WorkPtr _reduce_scatter_base(Tensor&, Tensor&, ReduceScatter) = 0;
-  virtual WorkPtr reduce_scatter_tensor_coalesced(Tensors&, Tensors&, ReduceScatter) = 0;
-  virtual WorkPtr alltoall_base(Tensor&, Tensor&, Splits&, Splits&, AllToAll) = 0;
+  virtual bool supportsShrinking() const { return true; }
+  virtual c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                                   const c10::intrusive_ptr<Options>& options) = 0;
+  virtual void setGroupUid(const std::string& name) = 0;
 
-  virtual WorkPtr all_gather_single(Tensor& output, Tensor& input, AllGather options) {
-    return _allgather_base(output, input, options);
+  virtual bool supportsReconfigure() const { return true; }
+  virtual std::string get_reconfigure_handle() const = 0;
+  // `handles` are in the order of the new ranks.
+  virtual WorkPtr Reconfigure(int64_t id, const std::vector<std::string>& handles,
+                              std::optional<std::chrono::milliseconds> timeout) = 0;
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  WorkPtr reconfigure(const c10d::ReconfigureOptions& options) override {
+    using Handles = std::vector<std::string>;
+    Handles handles = std::visit([](const auto& all) { return Handles(all.begin(), all.end()); },
+                                 options.handles);
+    if (!std::holds_alternative<Handles>(options.handles)) std::ranges::sort(handles);
+    return Reconfigure(options.uuid, handles, options.timeout);
   }
-  virtual WorkPtr all_gather_single_coalesced(Tensors& outputs, Tensors& inputs,
-                                              AllGather options) {
-    return allgather_into_tensor_coalesced(outputs, inputs, options);
-  }
-  virtual WorkPtr reduce_scatter_single(Tensor& output, Tensor& input, ReduceScatter options) {
-    return _reduce_scatter_base(output, input, options);
-  }
-  virtual WorkPtr reduce_scatter_single_coalesced(Tensors& outputs, Tensors& inputs,
-                                                  ReduceScatter options) {
-    return reduce_scatter_tensor_coalesced(outputs, inputs, options);
-  }
-  virtual WorkPtr all_to_all_single(Tensor& output, Tensor& input, Splits& output_splits,
-                                    Splits& input_splits, AllToAll options) {
-    return alltoall_base(output, input, output_splits, input_splits, options);
-  }
+#endif
 
   virtual WorkPtr gather_single(Tensor& output, Tensor& input, const c10d::GatherOptions& options) {
     Tensors inputs = {input};
@@ -77,6 +69,21 @@ class ProcessGroup : public c10d::ProcessGroup {
     }
     return gather(outputs, inputs, options);
   }
+
+ protected:
+  // These two are constants in the releases that cannot reconfigure.
+  void Renumber([[maybe_unused]] int rank, [[maybe_unused]] int size) {
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+    rank_ = rank;
+    size_ = size;
+#endif
+  }
+};
+
+// Later releases' flight recorder asks a handle whether it can tell how its call ended.
+class Work : public c10d::Work {
+ public:
+  virtual bool hasFutureResult() const { return false; }
 };
 // NOLINTEND(modernize-use-override)
 

@@ -9,8 +9,9 @@
 #include "comm/process/unread_failures.h"
 #include "comm/registry.h"
 #include "comm/tuning.h"
+#include "torch/c10d/backend.h"
 #include "torch/c10d/connect.h"
-#include "torch/c10d/process_group.h"
+#include "torch/c10d/dispatch.h"
 #include "torch/ctrl_c.h"
 #include "torch/host/byte_range.h"
 #include "torch/host/host_calls.h"
@@ -40,25 +41,38 @@ std::vector<GlobalRank> ToGlobal(const std::vector<int>& ranks) {
   return global;
 }
 
-void BindGroups(py::module_& module) {
-  // c10d tells a whole group from a backend by its Python type.
-  py::class_<ProcessGroup, c10::intrusive_ptr<ProcessGroup>, c10d::ProcessGroup>(module,
-                                                                                 "ProcessGroup")
-      .def("share_with", &ProcessGroup::ShareWith)
-      // c10d's two bindings take plain integers, so each new split would compile a new graph.
-      .def("alltoall_base", &ProcessGroup::AllToAllSingle, "output"_a, "input"_a,
-           "output_split_sizes"_a, "input_split_sizes"_a, "opts"_a = c10d::AllToAllOptions(),
-           WithoutGil())
+void BindBackend(py::module_& module) {
+  py::class_<Backend, c10::intrusive_ptr<Backend>, c10d::Backend>(module, "Backend")
+      .def(py::init([](c10::intrusive_ptr<c10d::Store> store, std::string name,
+                       std::vector<int> ranks, GroupRank rank, int world_size,
+                       std::chrono::milliseconds timeout, Group::Role role) {
+        return c10::make_intrusive<Backend>(Membership{
+            std::move(store), std::move(name), std::move(ranks), rank, world_size, timeout, role});
+      }))
+      .def("connect", &Backend::Connect)
+      .def_property("replaces_gloo", &Backend::replaces_gloo, &Backend::set_replaces_gloo)
+      .def_property_readonly("options", &Backend::getBackendOptions)
+      .def("get_error", &Backend::getError)
+      .def("_set_default_timeout", &Backend::setTimeout, WithoutGil())
       .def(
-          "alltoall_base",
-          [](ProcessGroup& group, const at::Tensor& output, const at::Tensor& input,
-             const Sizes& output_splits, const Sizes& input_splits,
-             std::optional<std::chrono::milliseconds> timeout) {
-            return group.AllToAllSingle(output, input, output_splits, input_splits,
-                                        {.timeout = timeout.value_or(c10d::kUnsetTimeout)});
+          "all_to_all_symbolic",
+          [](Backend& backend, const at::Tensor& output, const at::Tensor& input,
+             const Sizes& output_splits, const Sizes& input_splits) {
+            backend.AllToAllSingle(output, input, output_splits, input_splits, {.asyncOp = false});
           },
-          "output"_a, "input"_a, "output_split_sizes"_a, "input_split_sizes"_a, "timeout"_a,
           WithoutGil());
+  module.def("set_backend_connector", [](const py::function& connect) {
+    Backend::SetConnector([connect](const Membership& it) {
+      const py::gil_scoped_acquire gil;
+      connect(it.store, it.name, it.ranks, it.rank, it.world_size, it.timeout, it.role);
+    });
+  });
+  module.def("served_by", ServedBy);
+  module.def("keep_lazy_views", KeepLazyViews);
+  module.def("route_xla_tensors", RouteXlaTensors);
+}
+
+void BindGroups(py::module_& module) {
   py::enum_<Group::Role>(module, "Role")
       .value("DEFAULT", Group::Role::kDefault)
       .value("SUBGROUP", Group::Role::kSubgroup)
@@ -80,7 +94,7 @@ void BindGroups(py::module_& module) {
                                    {share_memory, std::move(host_label), known ? known : replica},
                                    {{std::move(ucx_library), is_own_ucx}, std::move(interfaces)},
                                    std::move(has_exited)};
-        return c10::make_intrusive<ProcessGroup>(store, Connect(store, options), timeout);
+        Connect(store, options);
       },
       "store"_a, "name"_a, "ranks"_a, "rank"_a, "world_size"_a, "role"_a, "timeout"_a,
       "share_memory"_a, "host_label"_a, "replica"_a, "ucx_library"_a, "is_own_ucx"_a,
@@ -242,6 +256,7 @@ PYBIND11_MODULE(_C, module) {
       },
       nullptr);
   BindGroups(module);
+  BindBackend(module);
   BindOps(module);
   BindRuntime(module);
   BindFaults(module);

@@ -13,14 +13,21 @@ from . import _C, _compat, _process, _runtime, _settings
 from ._launch import roster
 
 NAME = "xla_coll"
+DEVICES = ["cpu", "xla"]
 
 
 def register() -> None:
-    _compat.add_newer_names(_C.ProcessGroup)
-    dist.Backend.register_backend(NAME, create_group, extended_api=True, devices=["cpu", "xla"])
+    register_name()
+    _C.set_backend_connector(connect)
+    _C.keep_lazy_views()
     _runtime.select_from_launcher()
     roster.join_as_child()
     leave_at_exit()
+
+
+def register_name() -> None:
+    """Also the entry point through which c10d finds a backend that nothing has imported."""
+    dist.Backend.register_backend(NAME, create_backend, extended_api=True, devices=DEVICES)
 
 
 def leave_at_exit() -> None:
@@ -37,14 +44,14 @@ def dump_trace(directory: str | os.PathLike[str] | None = None) -> Path:
     return Path(_C.dump_trace("requested", os.fspath(directory or _settings.trace_directory())))
 
 
-def create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
+def create_backend(options: Any, _backend_options: object) -> _C.Backend:
     # c10d lists no ranks for the default group.
     is_default = not options.global_ranks_in_group
     ranks = options.global_ranks_in_group or list(range(options.group_size))
     world_size = len(ranks) if is_default else dist.get_world_size()
     if is_default or not _C.has_group(""):
         _runtime.select(ranks[options.group_rank], world_size)
-    return connect(
+    backend = _C.Backend(
         options.store,
         options.group_id,
         ranks,
@@ -53,6 +60,9 @@ def create_group(options: Any, _backend_options: object) -> dist.ProcessGroup:
         options.timeout,
         _C.Role.DEFAULT if is_default else _C.Role.SUBGROUP,
     )
+    if not _compat.awaits_reconfiguring(options):
+        backend.connect()
+    return backend
 
 
 def connect(
@@ -63,13 +73,13 @@ def connect(
     world_size: int,
     timeout: timedelta,
     role: _C.Role,
-) -> dist.ProcessGroup:
+) -> None:
     _settings.lowering()  # a wrong value is clearer here than from inside the start of XLA
     _process.let_ctrl_c_end_waits()
     _process.report_unread_failures_of_forked_worker()
     _C.configure_trace(ranks[rank], world_size, str(_settings.trace_directory()))
     _C.launch_lazy_collectives()
-    return _C.connect(
+    _C.connect(
         store=store,
         name=name,
         ranks=ranks,

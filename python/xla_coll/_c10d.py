@@ -5,20 +5,35 @@ import inspect
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from . import _C, _device_backends
+from . import _C, _backend, _device_backends
 
 
 def default_store() -> dist.Store:
     return distributed_c10d._get_default_store()
 
 
+def backend_of(group: object) -> _C.Backend | None:
+    """Our part of a process group, if it has one."""
+    if isinstance(group, dist.ProcessGroup):
+        for device in group._device_types:
+            if isinstance(backend := _unwrapped(group._get_backend(device)), _C.Backend):
+                return backend
+    return None
+
+
+def _unwrapped(backend: object) -> object:
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend."""
+    return getattr(backend, "wrapped_pg", backend)
+
+
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     """The timeout of a group of ours or of Gloo's. Other backends do not tell theirs."""
-    if isinstance(group, _C.ProcessGroup):
-        return _C.group_timeout(group.group_name)
+    if ours := backend_of(group):
+        return ours.options._timeout
     for device in group._device_types:
         backend = group._get_backend(device)
         if isinstance(backend, dist.ProcessGroupGloo):
@@ -29,47 +44,61 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
 def install() -> None:
     _extend_monitored_barrier()
     _extend_set_pg_timeout()
-    _give_each_device_its_backend()
+    _extend_sequence_numbers()
+    _choose_backends()
 
 
-def _give_each_device_its_backend() -> None:
-    """c10d lets a backend like ours take the whole group, so we make a second one for the rest."""
+def _choose_backends() -> None:
     stock = distributed_c10d._new_process_group_helper
     signature = inspect.signature(stock)
 
     @functools.wraps(stock)
     def make_group(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        if not (parts := _device_backends.split(given["backend"])):
-            return stock(*args, **kwargs)
-        ours, others = parts
-        other_group = None
-        if others:
-            backend = _device_backends.joined(others)
-            other_group, _ = stock(**given | {"backend": backend, "pg_tag": None})
-            if isinstance(other_group, dist.ProcessGroup):
-                _unlist(other_group)
-        backend = _device_backends.joined(ours)
-        group, store = stock(**given | {"backend": backend, "device_id": None})
-        if isinstance(group, _C.ProcessGroup):
-            if other_group is not None:
-                group.share_with(other_group)
-            # The program sees the name that it gave, and subgroups inherit it.
-            world = distributed_c10d._world
-            world.pg_map[group] = given["backend"], store
-            world.pg_backend_config[group] = _device_backends.joined(others | ours)
+        choice = _device_backends.choose(given["backend"])
+        changes: dict[str, Any] = {}
+        if choice:
+            changes["backend"] = choice.to_make()
+            # c10d would take a bound device for a sign that subgroups are split as NCCL's are.
+            if (device := given.get("device_id")) and device.type in choice.ours:
+                changes["device_id"] = None
+        group, store = stock(**given | changes)
+        if ours := backend_of(group):
+            ours.replaces_gloo = choice is not None and choice.ours.get("cpu") == dist.Backend.GLOO
+            _complete(group, ours, choice.others if choice else {})
+            if choice:  # the program sees the names that it gave, and subgroups inherit them
+                distributed_c10d._world.pg_map[group] = given["backend"], store
+                distributed_c10d._world.pg_backend_config[group] = choice.to_show()
         return group, store
 
     distributed_c10d._new_process_group_helper = make_group
 
 
-def _unlist(group: dist.ProcessGroup) -> None:
-    """Makes c10d forget a new group, which frees its name."""
-    world = distributed_c10d._world
-    del world.pg_map[group], world.pg_backend_config[group]
-    del world.tags_to_pg[world.pg_to_tag.pop(group)]
-    world.tags_to_pg[""].remove(group)
-    distributed_c10d._unregister_process_group(world.pg_names.pop(group))
+def _complete(group: dist.ProcessGroup, ours: _C.Backend, others: dict[str, str]) -> None:
+    """Gives our backend those of its devices that have none, and the group its type."""
+    types = dist.ProcessGroup.BackendType
+    has_gloo = dist.Backend.GLOO in others.values()
+    # A group has one backend of each type, and takes its name from the default one.
+    own_type = types.GLOO if ours.replaces_gloo and not has_gloo else types.CUSTOM
+    served = {device.type: group._get_backend(device) for device in group._device_types}
+    registered = next(each for each in served.values() if _unwrapped(each) is ours)
+    for device in _backend.DEVICES:
+        if served.get(device, registered) is registered:
+            group._register_backend(torch.device(device), own_type, registered)
+    if dist.Backend.NCCL not in others.values():
+        group._set_default_backend(types.GLOO if has_gloo else own_type)
+
+
+def _extend_sequence_numbers() -> None:
+    builtin_only = dist.ProcessGroup._get_sequence_number_for_group
+
+    def get_sequence_number(group: dist.ProcessGroup) -> int:
+        ours = backend_of(group)
+        if ours and group.name() == "custom":
+            return ours._get_sequence_number_for_group()
+        return builtin_only(group)
+
+    dist.ProcessGroup._get_sequence_number_for_group = get_sequence_number
 
 
 def _extend_set_pg_timeout() -> None:
@@ -78,7 +107,7 @@ def _extend_set_pg_timeout() -> None:
     @functools.wraps(gloo_and_nccl_only)
     def set_pg_timeout(timeout: timedelta, group: dist.ProcessGroup | None = None) -> None:
         target = dist.group.WORLD if group is None else group
-        if isinstance(target, _C.ProcessGroup):
+        if target is not None and backend_of(target):
             target.set_timeout(timeout)
             return
         gloo_and_nccl_only(timeout, group)
@@ -98,7 +127,7 @@ def _extend_monitored_barrier() -> None:
         wait_all_ranks: bool = False,
     ) -> None:
         target = dist.group.WORLD if group is None else group
-        if not isinstance(target, _C.ProcessGroup):
+        if target is None or not backend_of(target):
             return gloo_only(group, timeout, wait_all_ranks)  # type: ignore[no-any-return]
         if timeout is None:
             target.barrier().wait()

@@ -20,18 +20,9 @@ NEWER_COLLECTIVES = [
 ]
 
 
-def add_newer_names(group_class: Any) -> None:
-    """Later releases call this method, which our class binds itself, by another name."""
-    group_class.all_to_all_single = group_class.alltoall_base
-
-
-def have_dynamo_accept(group_class: type) -> None:
-    """torch 2.9's Dynamo knows a process group by its exact class. Later ones accept subclasses."""
-    from torch._dynamo.variables import distributed
-
-    if variable := getattr(distributed, "ProcessGroupVariable", None):
-        stock = variable.is_process_group
-        variable.is_process_group = staticmethod(lambda it: type(it) is group_class or stock(it))
+def awaits_reconfiguring(options: Any) -> bool:
+    """Later releases can make a group that gets its members only when it is reconfigured."""
+    return getattr(options, "enable_reconfigure", False)
 
 
 def real_object(traced: Any) -> Any:

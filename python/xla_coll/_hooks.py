@@ -21,6 +21,7 @@ _INSTALLERS = {
     "_autoload:install": [_TORCH],
     "_compile.effects:install": [_DYNAMO],
     "_compile.functional_collectives:install": [_DYNAMO],
+    "_compile.traced_c10d:install": [_DYNAMO],
     "_compile.dynamo:install": [_DYNAMO],
     "_xla.runtime:install": [_TORCH_XLA],
     "_xla.launching.late_ranks:install": [_TORCH_XLA],

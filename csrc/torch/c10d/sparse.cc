@@ -9,30 +9,29 @@ namespace xla_coll::pytorch {
 namespace {
 
 // All ranks' tensors, of which rank r's has `lengths[r]` rows, joined along the first dimension.
-at::Tensor GatherRows(c10d::ProcessGroup& group, const at::Tensor& rows, const Dims& lengths,
+at::Tensor GatherRows(c10d::Backend& backend, const at::Tensor& rows, const Dims& lengths,
                       std::chrono::milliseconds timeout) {
   Dims shape = rows.sizes().vec();
   shape[0] = c10::sum_integers(lengths);
   at::Tensor all = rows.new_empty(shape);
   std::vector<Tensors> outputs = {all.split_with_sizes(lengths)};
   Tensors inputs = {rows};
-  group.allgather(outputs, inputs, {.timeout = timeout, .asyncOp = false});
+  backend.allgather(outputs, inputs, {.timeout = timeout, .asyncOp = false});
   return all;
 }
 
 }  // namespace
 
-void SumSparse(c10d::ProcessGroup& group, at::Tensor& tensor,
-               const c10d::AllreduceOptions& options) {
+void SumSparse(c10d::Backend& backend, at::Tensor& tensor, const c10d::AllreduceOptions& options) {
   TORCH_CHECK_VALUE(options.reduceOp == c10d::ReduceOp::SUM,
                     "all_reduce: a sparse tensor can only be summed");
   const at::NoGradGuard no_gradient;
   const at::Tensor mine = tensor.coalesce();
-  const at::Tensor counts = GatherRows(group, mine.indices().new_full({1}, mine._nnz()),
-                                       Dims(group.getSize(), 1), options.timeout);
+  const at::Tensor counts = GatherRows(backend, mine.indices().new_full({1}, mine._nnz()),
+                                       Dims(backend.getSize(), 1), options.timeout);
   const Dims lengths(counts.data_ptr<int64_t>(), counts.data_ptr<int64_t>() + counts.numel());
-  const at::Tensor indices = GatherRows(group, mine.indices().t(), lengths, options.timeout);
-  const at::Tensor values = GatherRows(group, mine.values(), lengths, options.timeout);
+  const at::Tensor indices = GatherRows(backend, mine.indices().t(), lengths, options.timeout);
+  const at::Tensor values = GatherRows(backend, mine.values(), lengths, options.timeout);
   // The indices are a peer's, whose tensor may have been of another size.
   at::_validate_sparse_coo_tensor_args(indices.t(), values, mine.sizes());
   tensor.copy_(at::sparse_coo_tensor(indices.t(), values, mine.sizes(), mine.options()).coalesce());

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "torch/compat.h"
 #include "torch/errors.h"
 #include "torch/host/host_calls.h"
 
@@ -16,13 +17,16 @@ using Milliseconds = std::chrono::milliseconds;
 std::atomic<int> open_futures;
 
 // A handle whose call has ended when it is waited for. Its future is made only if it is asked for.
-class ResultWork : public c10d::Work {
+class ResultWork : public compat::Work {
  public:
   explicit ResultWork(Tensors results) : results_(std::move(results)) {}
 
   Tensors result() override { return results_; }
   bool isCompleted() override { return wait(kNoTimeout); }
-  bool wait(Milliseconds /*timeout*/) override { return true; }
+  bool wait(Milliseconds /*timeout*/) override {
+    synchronize();  // takes the handle from those that wait_tensor looks through
+    return true;
+  }
 
   c10::intrusive_ptr<Future> getFuture() override {
     wait(kNoTimeout);
@@ -37,6 +41,18 @@ class ResultWork : public c10d::Work {
  protected:
   Tensors results_;
   c10::intrusive_ptr<Future> future_;
+};
+
+class EndedWork final : public ResultWork {
+ public:
+  using ResultWork::ResultWork;
+
+  bool hasFutureResult() const override { return true; }
+  c10::intrusive_ptr<Future> getFutureResult() override {
+    auto result = c10::make_intrusive<Future>(c10::AnyEnumType::get());
+    result->markCompleted(static_cast<int64_t>(c10d::WorkResult::SUCCESS));
+    return result;
+  }
 };
 
 class HostWork final : public ResultWork {
@@ -64,7 +80,7 @@ class HostWork final : public ResultWork {
       future_->wait();
     });
     if (const auto& failure = call_->failure()) throw GroupFailure(*failure);
-    return true;
+    return ResultWork::wait(timeout);
   }
 
   bool isSuccess() const override { return !call_->has_ended() || !call_->failure(); }
@@ -92,7 +108,9 @@ class HostWork final : public ResultWork {
   }
 
  private:
-  void Resolve() { isSuccess() ? future_->markCompleted(results_) : future_->setError(exception()); }
+  void Resolve() {
+    isSuccess() ? future_->markCompleted(results_) : future_->setError(exception());
+  }
 
   std::shared_ptr<Group> group_;
   std::shared_ptr<HostCall> call_;
@@ -108,12 +126,12 @@ class LazyReceive final : public ResultWork {
         group_(std::move(group)),
         receive_(group_->posted_receives().Post(std::move(request))) {}
 
-  bool wait(Milliseconds /*timeout*/) override {
+  bool wait(Milliseconds timeout) override {
     if (!receive_->is_placed) {
       Translated([&] { group_->communicator(); });  // by now, its name may be another group's
       group_->posted_receives().Place(receive_);
     }
-    return true;
+    return ResultWork::wait(timeout);
   }
   int sourceRank() const override {
     return receive_->source.defined() ? receive_->source.cpu().item<int>()
@@ -159,19 +177,13 @@ class Combination final : public c10d::Work {
 }  // namespace
 
 WorkPtr CompletedWork(Tensors results) {
-  return c10::make_intrusive<ResultWork>(std::move(results));
+  return c10::make_intrusive<EndedWork>(std::move(results));
 }
 
 WorkPtr SubmittedWork(std::shared_ptr<Group> group, std::shared_ptr<HostCall> call,
                       Tensors results) {
   HostCalls(*group).Submit(call);
-  WorkPtr work =
-      c10::make_intrusive<HostWork>(std::move(group), std::move(call), std::move(results));
-  // PyTorch's own groups do this for each call, so that wait_tensor finds its handle.
-  if (c10d::allow_inflight_collective_as_graph_input()) {
-    for (const at::Tensor& result : work->result()) c10d::register_work(result, work);
-  }
-  return work;
+  return c10::make_intrusive<HostWork>(std::move(group), std::move(call), std::move(results));
 }
 
 WorkPtr LazyReceiveWork(std::shared_ptr<Group> group, Request request) {

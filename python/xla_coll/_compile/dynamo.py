@@ -1,4 +1,4 @@
-"""Teaches Dynamo our process groups, and the calls of torch.distributed on them."""
+"""Teaches Dynamo the calls of torch.distributed on our groups."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, UserFunctionVariable, VariableTracker
 from torch._dynamo.variables.functions import CollectiveFunctionRewriteVariable
 
-from .. import _C, _compat, _ops
+from .. import _c10d, _compat, _ops
 from . import traced_c10d
 
 _REWRITTEN = {_ops.reduction_name, *(getattr(dist, name) for name in traced_c10d.NAMES)}
@@ -35,7 +35,7 @@ class _CollectiveVariable(UserFunctionVariable):
             self.fn is dist.recv
             and all(_value(named.get(name)) is None for name in ("src", "group_src"))
         )
-        if not isinstance(owner, _C.ProcessGroup) or is_dynamic:
+        if not _c10d.backend_of(owner) or is_dynamic:
             return self.stock.call_function(tx, args, kwargs)
         if is_outsider:
             return ConstantVariable.create(-1 if self.fn is dist.recv else None)
@@ -62,7 +62,6 @@ def _value(variable: VariableTracker | None) -> Any:
 
 
 def install() -> None:
-    _compat.have_dynamo_accept(_C.ProcessGroup)
     stock_can_rewrite = CollectiveFunctionRewriteVariable.can_rewrite
     stock_create = CollectiveFunctionRewriteVariable.create
 

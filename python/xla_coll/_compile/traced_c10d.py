@@ -1,17 +1,21 @@
-"""The calls of torch.distributed on our groups, as nodes of Dynamo's graph.
+"""The calls of torch.distributed on our groups, for Dynamo and AOTAutograd.
 
-A node calls torch.distributed's own function. On fake tensors that reaches our process group as any
-call does, and the group answers with our ops (see csrc/torch/c10d/adapter.h), which are traced.
+A node of Dynamo's graph calls torch.distributed's own function. That calls a `c10d::` op, whose
+schema does not say what it writes. So tracing hands the op's tensors to our backend, which answers
+with our ops (see csrc/torch/c10d/adapter.h). Those are traced in its place.
 """
 
+import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.utils._pytree import tree_leaves
 
-from .. import _compat
+from .. import _C, _backend, _c10d, _compat
 from .._ops import reduction_name
+from . import effects
 
 NAMES = (
     "all_gather",
@@ -47,4 +51,46 @@ def record(name: str, group: Any = None, **arguments: Any) -> int | None:
 def call_distributed(name: str, group_name: str, **arguments: Any) -> None:
     if "op" in arguments:
         arguments["op"] = getattr(dist.ReduceOp, arguments["op"].upper())
-    getattr(dist, name)(group=_resolve_process_group(group_name), **arguments)
+    group = _resolve_process_group(group_name)
+    splits = [arguments.get(f"{side}_split_sizes") or [] for side in ("output", "input")]
+    backend = _c10d.backend_of(group)
+    with torch.no_grad():
+        # The c10d:: op takes plain integers, so each new split would compile a new graph.
+        if backend and any(isinstance(size, torch.SymInt) for size in (*splits[0], *splits[1])):
+            output, input = (_as_real(arguments[side]) for side in ("output", "input"))
+            backend.all_to_all_symbolic(output, input, *splits)
+        else:
+            getattr(dist, name)(group=group, **arguments)
+
+
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def install() -> None:
+    for name in torch._C._dispatch_get_all_op_names():
+        if not name.startswith("c10d::") or "barrier" in name or "any_source" in name:
+            continue
+        op = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
+        parameters = [argument.name for argument in op._schema.arguments]
+        if "process_group" in parameters:
+            position = parameters.index("process_group")
+            ours = functools.partial(_call_backend, op, position)
+            effects.trace_as(name, ours, functools.partial(_is_ours, position))
+
+
+def _backend_in(boxed_group: Any) -> Any:
+    group = _compat.real_object(boxed_group)
+    is_boxed = isinstance(group, torch.ScriptObject)
+    return _c10d.backend_of(dist.ProcessGroup.unbox(group) if is_boxed else group)
+
+
+def _is_ours(position: int, args: tuple[Any, ...]) -> bool:
+    devices = {tensor.device.type for tensor in tree_leaves(args[:position])}
+    return devices <= set(_backend.DEVICES) and _backend_in(args[position]) is not None
+
+
+def _call_backend(op: Any, position: int, *args: Any, **kwargs: Any) -> Any:
+    group = _C.served_by(_backend_in(args[position])).boxed()
+    cpu_kernel = functools.partial(op._op_dk, torch._C.DispatchKey.CPU)
+    return cpu_kernel(*args[:position], group, *args[position + 1 :], **kwargs)

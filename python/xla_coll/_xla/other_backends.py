@@ -1,4 +1,4 @@
-"""Refuses XLA tensors where a group of another backend would silently give a wrong result."""
+"""Routes XLA tensors to our backend, and refuses them where another would give a wrong result."""
 
 import functools
 from typing import Any, NoReturn
@@ -8,6 +8,8 @@ import torch.distributed as dist
 import torch_xla.runtime as xr
 from torch.distributed import distributed_c10d
 
+from .. import _C
+
 # These write no tensor, so torch_xla's fallback, which hands the backend a host copy, is right.
 _READ_ONLY = {"c10d::barrier", "c10d::check_for_nan", "c10d::monitored_barrier_", "c10d::send"}
 _ADVICE = 'make the group with the backend "xla_coll", or move the tensor to the CPU'
@@ -16,6 +18,7 @@ _library = torch.library.Library("c10d", "IMPL")
 
 
 def install() -> None:
+    _C.route_xla_tensors()
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("c10d::") and name not in _READ_ONLY:
             _library.impl(name, functools.partial(_refuse, name), "XLA")

@@ -15,13 +15,13 @@ _NAME = "xla"
 
 
 def install() -> None:
-    dist.Backend.register_backend(_NAME, create_group, extended_api=True, devices=["xla"])
+    dist.Backend.register_backend(_NAME, create_backend, extended_api=True, devices=["xla"])
     dist.new_group = _new_group
 
 
-def create_group(options: Any, backend_options: object) -> Any:
+def create_backend(options: Any, backend_options: object) -> Any:
     if scope.runtime_is_ours():
-        return _backend.create_group(options, backend_options)
+        return _backend.create_backend(options, backend_options)
     return stock._create_xla_process_group(
         options.store, options.group_rank, options.group_size, options.timeout
     )

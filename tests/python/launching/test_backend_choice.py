@@ -21,7 +21,8 @@ dist.init_process_group("gloo")
 for group in (dist.group.WORLD, dist.new_group([0, 1], backend="gloo")):
     dist.all_reduce(total := torch.ones(1), group=group)
     if dist.get_rank() == 0:
-        print(dist.get_backend(group), type(group).__module__, total.item(), *sys.argv[1:])
+        backend = group._get_backend(torch.device("cpu"))
+        print(dist.get_backend(group), type(backend).__module__, total.item(), *sys.argv[1:])
 print(end="", flush=True)
 dist.destroy_process_group()
 """

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torch_xla
 import torch_xla.runtime as xr
 
-from ... import _C, _runtime, _settings
+from ... import _C, _c10d, _runtime, _settings
 from ..._launch import loopback
 from .. import replica_groups, runtime, scope
 from . import late_ranks
@@ -58,7 +58,7 @@ def install() -> None:
     _runtime.subscribe(lambda _place: _start_over())
     xr.local_ordinal = _once_known("local_rank", xr.local_ordinal)
     xr.local_process_count = _once_known("local_size", xr.local_process_count)
-    if isinstance(dist.group.WORLD, _C.ProcessGroup):
+    if dist.group.WORLD is not None and _c10d.backend_of(dist.group.WORLD):
         follow(dist.group.WORLD)
 
 
@@ -74,7 +74,7 @@ def follow(group: dist.ProcessGroup) -> None:
     """Learns from a new default group."""
     if not _applies() or (group.rank(), group.size()) != replica_groups.place():
         return
-    if isinstance(group, _C.ProcessGroup):
+    if _c10d.backend_of(group):
         _learn(_C.host_leaders(group.group_name))
     elif dist.get_backend(group) != "fake":  # whose other ranks do not exist
         _find("local_rank")  # now that all ranks are here; later, one may ask alone

@@ -25,7 +25,7 @@ def install() -> None:
             _C.close_all()
             return
         _C.set_implicit_timeout(_c10d.timeout_of(group))
-        if isinstance(group, _C.ProcessGroup) and len(_places) > 1 and scope.runtime_is_ours():
+        if _c10d.backend_of(group) and len(_places) > 1 and scope.runtime_is_ours():
             _renumber(group)
         hosts.follow(group)
 

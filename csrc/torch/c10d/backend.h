@@ -1,8 +1,9 @@
-// The xla_coll backend of torch.distributed.
-//
-// It is a ProcessGroup and not a Backend, because c10d reaches a Backend through ops that have no
-// XLA kernels and do not declare what they write.
+// The xla_coll backend of torch.distributed. One object serves a group's host and XLA tensors.
 #pragma once
+
+#include <atomic>
+#include <functional>
+#include <random>
 
 #include "torch/c10d/adapter.h"
 #include "torch/c10d/work.h"
@@ -10,19 +11,55 @@
 
 namespace xla_coll::pytorch {
 
-class ProcessGroup final : public compat::ProcessGroup {
+inline constexpr const char* kBackendName = "xla_coll";
+
+// What a rank needs to know to join a group.
+struct Membership {
+  c10::intrusive_ptr<c10d::Store> store;
+  std::string name;
+  std::vector<int> ranks;  // global ones
+  GroupRank rank = 0;
+  int world_size = 1;
+  std::chrono::milliseconds timeout{};
+  Group::Role role = Group::Role::kSubgroup;
+};
+
+class Backend final : public compat::Backend {
  public:
-  ProcessGroup(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Group> group,
-               std::chrono::milliseconds timeout);
+  // Opens the group under its name, once all members have come.
+  using Connector = std::function<void(const Membership&)>;
+  static void SetConnector(Connector connector);
 
-  // From now on `others` serves the devices that it has backends for, as the Gloo part of
-  // "cpu:gloo,xla:xla_coll" does. It has the same ranks, and ends with this group.
-  void ShareWith(c10::intrusive_ptr<c10d::ProcessGroup> others);
+  // It takes calls only after Connect or Reconfigure.
+  explicit Backend(Membership membership, bool replaces_gloo = false);
+  void Connect();
 
-  const std::string getBackendName() const override;
+  // Whether the program asked for Gloo.
+  bool replaces_gloo() const { return replaces_gloo_; }
+  void set_replaces_gloo(bool replaces) { replaces_gloo_ = replaces; }
+
+  const std::string getBackendName() const override { return kBackendName; }
+  // A copy, since c10d writes a new group's name and timeout into it.
+  c10::intrusive_ptr<Options> getBackendOptions() override;
   void setTimeout(std::chrono::milliseconds timeout) override;
+  c10d::ErrorType getError() override;
   void shutdown() override;
   void abort() override;
+
+  // The number of calls so far. It starts at 0 on every rank, so there is nothing to agree on.
+  uint64_t getSequenceNumberForGroup() override { return sequence_number_; }
+  void setSequenceNumberForGroup() override {}
+
+  bool supportsSplitting() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override;
+  c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                           const c10::intrusive_ptr<Options>& options) override;
+  void setGroupUid(const std::string& name) override;
+  std::string get_reconfigure_handle() const override;
+  WorkPtr Reconfigure(int64_t id, const std::vector<std::string>& handles,
+                      std::optional<std::chrono::milliseconds> timeout) override;
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -68,8 +105,8 @@ class ProcessGroup final : public compat::ProcessGroup {
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
 
   // The coalescing manager hands us its collectives as one list, and sends need no batching.
-  void startCoalescing(c10::DeviceType device) override;
-  WorkPtr endCoalescing(c10::DeviceType device) override;
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
 
  private:
   struct Mode {
@@ -77,12 +114,13 @@ class ProcessGroup final : public compat::ProcessGroup {
     std::chrono::milliseconds timeout;
   };
 
-  // The group that serves this device in our place, or null.
-  c10d::ProcessGroup* OtherFor(c10::DeviceType device) const;
-  c10d::ProcessGroup* OtherFor(const Tensors& tensors) const;
+  // Throws DistBackendError if the backend has yet to be connected.
+  const std::shared_ptr<Group>& group();
+  // This rank's place among those of its group's ranks, or nothing if it is not one of them.
+  std::optional<Membership> Among(const std::vector<int>& ranks) const;
   // `build` takes a CallAdapter and returns an AdaptedCall. `results` are those of the handle.
-  template <typename Options, typename Build>
-  WorkPtr Launch(const char* op, const Options& options, Tensors results, const Build& build);
+  template <typename CallOptions, typename Build>
+  WorkPtr Launch(const char* op, const CallOptions& options, Tensors results, const Build& build);
   WorkPtr Run(const char* op, AdaptedCall adapted, Mode mode, Tensors results);
   WorkPtr Receive(Tensors& tensors, GroupRank source, int tag);
   // Adds an unfinished call to those of the coalescing manager, if one is open.
@@ -90,9 +128,13 @@ class ProcessGroup final : public compat::ProcessGroup {
   // The default group stands for the implicit ones too.
   std::vector<std::shared_ptr<Group>> WithFollowers() const;
 
+  Membership membership_;
+  bool replaces_gloo_;
+  bool is_shrunk_ = false;
+  uint32_t identity_ = std::random_device()();  // tells a restarted rank from its predecessor
   std::shared_ptr<Group> group_;
-  c10::intrusive_ptr<c10d::ProcessGroup> others_;
-  std::vector<c10::DeviceType> other_devices_;
+  c10::weak_intrusive_ptr<c10d::Backend> last_split_{c10::intrusive_ptr<c10d::Backend>()};
+  std::atomic<uint64_t> sequence_number_ = 0;
   std::mutex coalescing_mutex_;
   std::optional<std::vector<WorkPtr>> coalesced_;
 };
