@@ -5,17 +5,19 @@ schema does not say what it writes. So tracing hands the op's tensors to our bac
 with our ops (see csrc/torch/c10d/adapter.h). Those are traced in its place.
 """
 
-import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._higher_order_ops.effects import handle_effects
+from torch._library.utils import handle_dispatch_mode
+from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.utils._pytree import tree_leaves
 
 from .. import _C, _backend, _c10d, _compat
 from .._ops import reduction_name
-from . import effects
 
 NAMES = (
     "all_gather",
@@ -69,28 +71,45 @@ def _as_real(tensor: torch.Tensor) -> torch.Tensor:
 
 def install() -> None:
     for name in torch._C._dispatch_get_all_op_names():
-        if not name.startswith("c10d::") or "barrier" in name or "any_source" in name:
-            continue
-        op = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
-        parameters = [argument.name for argument in op._schema.arguments]
-        if "process_group" in parameters:
-            position = parameters.index("process_group")
-            ours = functools.partial(_call_backend, op, position)
-            effects.trace_as(name, ours, functools.partial(_is_ours, position))
+        if name.startswith("c10d::"):
+            op = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
+            parameters = [argument.name for argument in op._schema.arguments]
+            if "process_group" in parameters:
+                _register(op, parameters.index("process_group"))
 
 
-def _backend_in(boxed_group: Any) -> Any:
+def _register(op: Any, position: int) -> None:
+    def trace(mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tensors, group, rest = args[:position], args[position], args[position + 1 :]
+        backend = _backend_for(tensors, group)
+        if backend is None or "barrier" in op.name():
+            return _trace_unchanged(mode, op, args, kwargs)
+        if op is torch.ops.c10d.recv_any_source_.default:
+            raise NotImplementedError("recv: a receive from any source cannot be traced")
+        group = _C.served_by(backend).boxed()
+        with mode:
+            return op._op_dk(torch._C.DispatchKey.CPU, *tensors, group, *rest, **kwargs)
+
+    # The C++ dispatcher reads the first registration, and the Python one the second.
+    for mode in (FunctionalTensorMode, FakeTensorMode):
+        torch.library.register_torch_dispatch(
+            op, mode, lambda mode, _op, _types, args, kwargs: trace(mode, *args, **kwargs)
+        )
+        op.py_impl(mode)(trace)
+
+
+def _backend_for(tensors: Any, boxed_group: Any) -> _C.Backend | None:
+    if any(tensor.device.type not in _backend.DEVICES for tensor in tree_leaves(tensors)):
+        return None
     group = _compat.real_object(boxed_group)
     is_boxed = isinstance(group, torch.ScriptObject)
     return _c10d.backend_of(dist.ProcessGroup.unbox(group) if is_boxed else group)
 
 
-def _is_ours(position: int, args: tuple[Any, ...]) -> bool:
-    devices = {tensor.device.type for tensor in tree_leaves(args[:position])}
-    return devices <= set(_backend.DEVICES) and _backend_in(args[position]) is not None
-
-
-def _call_backend(op: Any, position: int, *args: Any, **kwargs: Any) -> Any:
-    group = _C.served_by(_backend_in(args[position])).boxed()
-    cpu_kernel = functools.partial(op._op_dk, torch._C.DispatchKey.CPU)
-    return cpu_kernel(*args[:position], group, *args[position + 1 :], **kwargs)
+def _trace_unchanged(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    # The mode would do this itself, but refuses an op with the kernel that XLA tensors need.
+    key = torch._C.DispatchKey.Functionalize
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    if has_kernel and isinstance(mode, FunctionalTensorMode):
+        return handle_effects(mode._allow_token_discovery, mode._tokens, op, args, kwargs)
+    return handle_dispatch_mode(mode, op, *args, **kwargs)
