@@ -255,6 +255,19 @@ def test_a_rank_that_returns_is_named_by_those_who_would_make_a_group_with_it(ab
     assert results == {absent: None, 1 - absent: "told"}
 
 
+def fork_children_that_exit():
+    statuses = []
+    for code in (0, 3):
+        if not (child := os.fork()):
+            sys.exit(code)
+        statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    return statuses, len(gathered())
+
+
+def test_a_child_of_a_rank_exits_alone():
+    assert forked(fork_children_that_exit) == {rank: ([0, 3], 2) for rank in range(2)}
+
+
 def meet_in_turn(backend, methods):
     totals = [len(gathered())]
     for method in methods:

@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -115,9 +115,12 @@ def _has_peers() -> bool:
 def _run_or_die(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Ends this rank's groups as the end of a script would, since the process outlives `fn`."""
     assert _store is not None
+    rank_process = os.getpid()
     try:
         return fn(*args, **kwargs)
     except BaseException as error:
+        if os.getpid() != rank_process:
+            _end_forked_child(error)
         if not isinstance(error, SystemExit) or error.code:
             _store.compare_set(_FIRST_ERROR, "", _pickled(error))  # type: ignore[arg-type]
             sys.stdout.flush()
@@ -128,6 +131,18 @@ def _run_or_die(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         roster.leave()
         sys.stdout.flush()
         _C.exit_if_any_failure_is_unread()
+
+
+def _end_forked_child(error: BaseException) -> NoReturn:
+    """It must neither speak for its rank, nor go on as a worker of the launch."""
+    code = (
+        error.code if isinstance(error, SystemExit) else "".join(traceback.format_exception(error))
+    )
+    if not isinstance(code, int | None):
+        print(code, file=sys.stderr)
+        code = 1
+    sys.stdout.flush()
+    os._exit(code or 0)
 
 
 def _pickled(error: BaseException) -> bytes:
