@@ -90,15 +90,16 @@ def _complete(group: dist.ProcessGroup, ours: _C.Backend, others: dict[str, str]
 
 
 def _extend_sequence_numbers() -> None:
-    builtin_only = dist.ProcessGroup._get_sequence_number_for_group
+    group_class: Any = dist.ProcessGroup
+    builtin_only = group_class._get_sequence_number_for_group
 
-    def get_sequence_number(group: dist.ProcessGroup) -> int:
+    def get_sequence_number(group: dist.ProcessGroup) -> Any:
         ours = backend_of(group)
         if ours and group.name() == "custom":
             return ours._get_sequence_number_for_group()
         return builtin_only(group)
 
-    dist.ProcessGroup._get_sequence_number_for_group = get_sequence_number
+    group_class._get_sequence_number_for_group = get_sequence_number
 
 
 def _extend_set_pg_timeout() -> None:
@@ -126,8 +127,8 @@ def _extend_monitored_barrier() -> None:
         timeout: timedelta | float | None = None,
         wait_all_ranks: bool = False,
     ) -> None:
-        target = dist.group.WORLD if group is None else group
-        if target is None or not backend_of(target):
+        target: Any = dist.group.WORLD if group is None else group
+        if not backend_of(target):
             return gloo_only(group, timeout, wait_all_ranks)  # type: ignore[no-any-return]
         if timeout is None:
             target.barrier().wait()
