@@ -54,8 +54,17 @@ int64_t Product(const Dims& dims, size_t begin, size_t end) {
   return product;
 }
 
+TensorSpec Squeezed(TensorSpec spec) {
+  std::erase(spec.dims, 1);
+  return spec;
+}
+
 std::ostream& operator<<(std::ostream& out, const TensorSpec& spec) {
   return out << Info(spec.dtype).name << '[' << Join(spec.dims, ",") << ']';
+}
+
+TensorSpec ComparedSpec(const Call& call, const TensorSpec& spec) {
+  return Squeezed(call.is_lenient ? TensorSpec{spec.dtype, {Product(spec.dims)}} : spec);
 }
 
 std::vector<TensorSpec> Results(const Call& call) {

@@ -63,6 +63,9 @@ struct TensorSpec {
   bool operator==(const TensorSpec&) const = default;
 };
 
+// Without its dims of size 1.
+TensorSpec Squeezed(TensorSpec spec);
+
 // Prints as float32[4,5].
 std::ostream& operator<<(std::ostream& out, const TensorSpec& spec);
 
@@ -81,6 +84,10 @@ struct Call {
   std::vector<TensorSpec> inputs;
   // The results of kRecv and kAllToAllUneven, which do not follow from the inputs.
   std::vector<TensorSpec> like;
+  // Whether ranks need agree only as they must on Gloo: on dtypes and numbers of elements, in any
+  // shapes. A receive of one tensor then also takes a shorter message, and keeps its other
+  // elements.
+  bool is_lenient = false;
 
   bool operator==(const Call&) const = default;
 };
@@ -100,6 +107,9 @@ std::vector<Int> ResultDims(const Call& call, std::vector<Int> dims) {
   if (info.concatenates) dims[Axis(call.concat_dim, dims.size())] *= call.size;
   return dims;
 }
+
+// What ranks must agree on about one of the call's tensors. Two tensors fit if these are equal.
+TensorSpec ComparedSpec(const Call& call, const TensorSpec& spec);
 
 // All results of a valid call. A receive from kAnySource ends with the sender's rank, as int32[1].
 std::vector<TensorSpec> Results(const Call& call);

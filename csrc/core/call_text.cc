@@ -1,5 +1,5 @@
 // A Call as text, the form in which it travels inside HLO:
-//   kind size reduction peer tag split_dim concat_dim sources targets inputs like
+//   kind size reduction peer tag split_dim concat_dim sources targets inputs like [lenient]
 // Each list is its length followed by its items; a tensor is its dtype followed by its dims.
 #include <sstream>
 
@@ -8,6 +8,8 @@
 
 namespace xla_coll {
 namespace {
+
+constexpr std::string_view kLenient = "lenient";
 
 void Write(std::ostream& out, int64_t number) { out << ' ' << number; }
 void Write(std::ostream& out, const TensorSpec& spec);
@@ -64,6 +66,7 @@ std::string Serialize(const Call& call) {
   Write(out, call.targets);
   Write(out, call.inputs);
   Write(out, call.like);
+  if (call.is_lenient) out << ' ' << kLenient;
   return std::move(out).str();
 }
 
@@ -81,6 +84,8 @@ Call ParseCall(std::string_view text) {
   Read(in, call.targets);
   Read(in, call.inputs);
   Read(in, call.like);
+  std::string last;
+  call.is_lenient = in >> last && last == kLenient;
   Validate(call, Info(call.kind).name);
   return call;
 }

@@ -27,7 +27,7 @@ class Hash {
   Hash& Add(const Call& call) {
     Add(call.kind).Add(call.size).Add(call.reduction).Add(call.peer).Add(call.tag);
     Add(call.split_dim).Add(call.concat_dim).AddAll(call.sources).AddAll(call.targets);
-    return AddAll(call.inputs).AddAll(call.like);
+    return AddAll(call.inputs).AddAll(call.like).Add(call.is_lenient);
   }
 
   uint64_t value() const { return state_; }

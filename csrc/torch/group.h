@@ -39,6 +39,9 @@ class Group final : public comm::Group {
 
   int world_size() const { return world_size_; }
   Role role() const { return role_; }
+  // Whether the program asked for Gloo. Calls on host tensors are then lenient: see Call.
+  bool replaces_gloo() const { return replaces_gloo_; }
+  void set_replaces_gloo(bool replaces) { replaces_gloo_ = replaces; }
   Replicas& replicas() { return replicas_; }
   PostedReceives& posted_receives() { return posted_receives_; }
 
@@ -49,6 +52,7 @@ class Group final : public comm::Group {
  private:
   int world_size_;
   Role role_;
+  bool replaces_gloo_ = false;
   Replicas replicas_;
   std::atomic<bool> closed_ = false;
   PostedReceives posted_receives_;

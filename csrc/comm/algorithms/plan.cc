@@ -165,8 +165,8 @@ void AddLoans(const Call& call, GroupRank rank, std::vector<Pass>& passes) {
 uint64_t Balance(const Call& call, GroupRank rank) {
   uint64_t balance = 0;
   for (GroupRank peer = 0; peer < call.size; ++peer) {
-    balance += Hash().Add(rank).Add(peer).Add(call.inputs[peer]).value();
-    balance -= Hash().Add(peer).Add(rank).Add(call.like[peer]).value();
+    balance += Hash().Add(rank).Add(peer).Add(ComparedSpec(call, call.inputs[peer])).value();
+    balance -= Hash().Add(peer).Add(rank).Add(ComparedSpec(call, call.like[peer])).value();
   }
   return balance;
 }

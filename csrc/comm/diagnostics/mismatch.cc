@@ -13,7 +13,7 @@ std::string UnevenPair(const GroupInfo& group, const std::vector<Call>& calls) {
     for (GroupRank target = 0; target < group.size(); ++target) {
       const TensorSpec& sent = calls[source].inputs[target];
       const TensorSpec& expected = calls[target].like[source];
-      if (sent == expected) continue;
+      if (ComparedSpec(calls[source], sent) == ComparedSpec(calls[target], expected)) continue;
       return Cat("in an uneven all_to_all, ", group.Mention({source}), " sends ", sent, " to ",
                  group.Mention({target}), ", which expects ", expected);
     }
@@ -24,7 +24,10 @@ std::string UnevenPair(const GroupInfo& group, const std::vector<Call>& calls) {
 size_t FirstDifferentInput(const std::vector<Call>& calls) {
   size_t first = SIZE_MAX;
   for (const Call& call : calls) {
-    const auto [mine, theirs] = std::ranges::mismatch(call.inputs, calls[0].inputs);
+    const auto fit = [&](const TensorSpec& mine, const TensorSpec& theirs) {
+      return mine == theirs || TensorSignature(call, mine) == TensorSignature(calls[0], theirs);
+    };
+    const auto [mine, theirs] = std::ranges::mismatch(call.inputs, calls[0].inputs, fit);
     if (mine == call.inputs.end() || theirs == calls[0].inputs.end()) continue;
     first = std::min<size_t>(first, mine - call.inputs.begin());
   }

@@ -11,19 +11,34 @@ namespace {
 
 uint64_t Signature(const Call& call, const std::vector<TensorSpec>& tensors) {
   Hash hash;
-  if (IsPointToPoint(call.kind)) return hash.AddAll(tensors).value();
-  hash.Add(call.kind).Add(call.reduction).Add(call.peer).Add(call.tag);
-  hash.AddAll(call.sources).AddAll(call.targets);
+  if (!IsPointToPoint(call.kind)) {
+    hash.Add(call.kind).Add(call.reduction).Add(call.peer).Add(call.tag);
+    hash.AddAll(call.sources).AddAll(call.targets);
+  }
   // Its shapes differ by design; Plan::balance checks them pair by pair.
   if (call.kind == Kind::kAllToAllUneven) return hash.value();
-  for (const TensorSpec& tensor : tensors) {
-    const size_t rank = tensor.dims.size();
-    hash.Add(tensor).Add(Axis(call.split_dim, rank)).Add(Axis(call.concat_dim, rank));
-  }
+  // The capacity, which tells rows of [ranks, 1, 3] from those of [ranks, 3, 1].
+  if (call.kind == Kind::kAllToAllRagged) hash.Add(tensors[0].dims[1]);
+  for (const TensorSpec& tensor : tensors) hash.Add(TensorSignature(call, tensor));
   return hash.value();
 }
 
 }  // namespace
+
+// It goes by the part that one rank gets, since parts of [3] join into [6] and those of [1,3] into
+// [2,3]. An axis is known by the rows before it, to which dims of size 1 add nothing.
+uint64_t TensorSignature(const Call& call, TensorSpec tensor) {
+  const KindInfo& kind = Info(call.kind);
+  Dims& dims = tensor.dims;
+  Hash hash;
+  if (kind.splits) {
+    const size_t axis = Axis(call.split_dim, dims.size());
+    dims[axis] /= call.size;
+    hash.Add(Product(dims, 0, axis));
+  }
+  if (kind.concatenates) hash.Add(Product(dims, 0, Axis(call.concat_dim, dims.size())));
+  return hash.Add(ComparedSpec(call, tensor)).value();
+}
 
 Summary Summarize(const Call& call) {
   const std::vector<TensorSpec>& tensors = call.kind == Kind::kRecv ? call.like : call.inputs;

@@ -26,6 +26,9 @@ struct Summary {
 
 Summary Summarize(const Call& call);
 
+// What one of the call's tensors adds to its signature.
+uint64_t TensorSignature(const Call& call, TensorSpec tensor);
+
 // Prints as all_reduce(float32[4,5] and 2 more, op=sum).
 std::ostream& operator<<(std::ostream& out, const Summary& summary);
 

@@ -12,6 +12,14 @@ int64_t TagOf(const Request& receive) {
   return receive.plan().origin ? kAnyTag : receive.plan().call.tag;
 }
 
+bool Fits(const Envelope& message, const Plan& receive) {
+  const Summary& expected = receive.summary;
+  if (receive.call.is_lenient && message.tensors == 1 && expected.tensors == 1) {
+    return message.dtype == expected.dtype && message.bytes <= expected.bytes;
+  }
+  return message.signature == expected.signature && message.bytes == expected.bytes;
+}
+
 }  // namespace
 
 Receiver::Receiver(const GroupInfo& group, const Segment& segment, Monitor& monitor,
@@ -124,9 +132,10 @@ bool Receiver::ProgressFrom(GroupRank source, std::vector<Request*>& over) {
   }
 
   if (inbox.receive != nullptr) {
-    moved += Pull(source, inbox.cursor.left(),
+    const size_t spare = inbox.receive->plan().summary.bytes - message.envelope.bytes;
+    moved += Pull(source, inbox.cursor.left() - spare,
                   [&](const std::byte* from, size_t size) { inbox.cursor.Write(from, size); });
-    if (inbox.cursor.left() != 0) return moved != 0;
+    if (inbox.cursor.left() != spare) return moved != 0;
   } else {
     moved += Pull(source, message.envelope.bytes - message.bytes.size(),
                   [&](const std::byte* from, size_t size) {
@@ -171,7 +180,7 @@ Cursor Receiver::Accept(Request& receive, GroupRank source, const Envelope& enve
                   Cat("the ranks disagree: ", group_.Mention({source}), " called ", envelope,
                       " first, and in portable HLO sends and receives match in call order"));
   }
-  if (envelope.signature != expected.signature || envelope.bytes != expected.bytes) {
+  if (!Fits(envelope, receive.plan())) {
     const bool look_alike = envelope.dims == expected.dims && envelope.rank == expected.rank &&
                             envelope.dtype == expected.dtype &&
                             envelope.tensors == expected.tensors;

@@ -3,11 +3,16 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/maximum.h>
+#include <ATen/ops/minimum.h>
+#include <ATen/ops/mul.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <algorithm>
 #include <numeric>
+#include <span>
+#include <utility>
 
 #include "core/error.h"
 #include "torch/ops/overlap.h"
@@ -106,6 +111,76 @@ void AddOutputs(AdaptedCall& adapted, const Tensors& targets, const std::vector<
   };
 }
 
+// Has the call's only result copied to each of `tensors` that is not its output.
+void AddCopiesOfResult(AdaptedCall& adapted, const Tensors& tensors) {
+  adapted.staging.deliver = [tensors](const Tensors& results) {
+    for (const at::Tensor& tensor : tensors) {
+      if (tensor.is_same(results[0])) continue;
+      // torch_xla would leave both tensors with one buffer.
+      tensor.copy_(tensor.is_xla() ? results[0].clone() : results[0]);
+    }
+  };
+}
+
+// One step of a reduction within a rank. An average is divided later, and by the number of ranks.
+at::Tensor Combined(const at::Tensor& left, const at::Tensor& right, Reduction reduction) {
+  switch (reduction) {
+    case Reduction::kSum:
+    case Reduction::kAvg:
+      return left.add(right);
+    case Reduction::kProduct:
+      return left.mul(right);
+    case Reduction::kMin:
+      return at::minimum(left, right);
+    case Reduction::kMax:
+      return at::maximum(left, right);
+    case Reduction::kBand:
+      return left.bitwise_and(right);
+    case Reduction::kBor:
+      return left.bitwise_or(right);
+    case Reduction::kBxor:
+      break;
+  }
+  return left.bitwise_xor(right);
+}
+
+// Adds an input that is the reduction of `tensors`. They have one shape.
+void AddCombinedInput(AdaptedCall& adapted, const Tensors& tensors, Reduction reduction) {
+  const auto rest = std::span(tensors).subspan(1);
+  if (!AreDenseHostMemory(tensors)) {
+    at::Tensor combined = tensors[0];
+    for (const at::Tensor& tensor : rest) combined = Combined(combined, tensor, reduction);
+    adapted.inputs.push_back(combined);
+    return;
+  }
+  const at::Tensor combined = at::empty(tensors[0].sizes(), tensors[0].options());
+  AddStagedInput(adapted, combined, {tensors[0]});
+  for (const at::Tensor& tensor : rest) {
+    adapted.staging.copies.push_back(
+        {tensor, combined, [reduction](const at::Tensor& to, const at::Tensor& from) {
+           to.copy_(Combined(to, from, reduction));
+         }});
+  }
+}
+
+// `factor` is a double or a 0-d tensor.
+template <typename Factor>
+void ScaleInput(AdaptedCall& adapted, at::Tensor& input, const Factor& factor) {
+  if (!AreDenseHostMemory({input})) {
+    input = input.mul(factor);
+    return;
+  }
+  const at::Tensor scaled = at::empty(input.sizes(), input.options());
+  adapted.staging.copies.push_back(
+      {std::exchange(input, scaled), scaled,
+       [factor](at::Tensor to, const at::Tensor& from) { at::mul_out(to, from, factor); }});
+}
+
+Reduction ToReduction(const c10d::ReduceOp& op) {
+  static_assert(static_cast<int>(Reduction::kBxor) == c10d::ReduceOp::BXOR);
+  return op.op_ > c10d::ReduceOp::BXOR ? Reduction::kSum : static_cast<Reduction>(op.op_);
+}
+
 // If a size depends on data, so that the answer is unknown, the compiled code checks it as it runs.
 bool Holds(const c10::SymBool& condition) { return condition.expect_true(__FILE__, __LINE__); }
 
@@ -149,6 +224,108 @@ void CallAdapter::CheckWhole(const Tensors& wholes, const char* whole, const Ten
   }
 }
 
+void CallAdapter::CheckAlike(const Tensors& tensors, const at::Tensor& model) const {
+  for (const at::Tensor& each : tensors) {
+    if (each.options().type_equal(model.options()) && each.sym_sizes() == model.sym_sizes())
+      continue;
+    Refuse(op_, ": several tensors stand for copies of one, but there is ", model.toString(),
+           model.sym_sizes(), " and also ", each.toString(), each.sym_sizes(), "; ", op_,
+           "_coalesced takes tensors that differ");
+  }
+}
+
+AdaptedCall CallAdapter::Reducing(AdaptedCall adapted, const c10d::ReduceOp& op) const {
+  adapted.call.reduction = ToReduction(op);
+  if (op.op_ <= c10d::ReduceOp::BXOR) return adapted;
+  const auto* factor = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+  if (factor == nullptr) Refuse(op_, ": op must be a reduction, and PREMUL_SUM must have a factor");
+  for (at::Tensor& input : adapted.inputs) {
+    if (!input.is_floating_point() && !input.is_complex()) {
+      Refuse(op_, ": op PREMUL_SUM is not defined for an input of dtype ", input.scalar_type());
+    }
+    if (const at::Tensor& tensor = factor->tensor_factor; tensor.defined()) {
+      ScaleInput(adapted, input, tensor.reshape({}).to(input.options(), false, /*copy=*/true));
+    } else {
+      ScaleInput(adapted, input, factor->double_factor);
+    }
+  }
+  return adapted;
+}
+
+AdaptedCall CallAdapter::AllowingRepeats(AdaptedCall adapted) const {
+  if (!replaces_gloo_ || adapted.outputs.size() < 2 || !AreDenseHostMemory(adapted.outputs)) {
+    return adapted;
+  }
+  const auto pair = FindOverlap(adapted.outputs);
+  if (!pair || pair->first == pair->second) return adapted;
+  adapted.staging.deliver = [targets = adapted.outputs,
+                             then = adapted.staging.deliver](const Tensors& results) {
+    for (size_t i = 0; i < targets.size(); ++i) targets[i].copy_(results[i]);
+    if (then) then(targets);
+  };
+  for (at::Tensor& output : adapted.outputs) output = at::empty(output.sizes(), output.options());
+  return adapted;
+}
+
+AdaptedCall CallAdapter::AllReduce(const Tensors& tensors, const c10d::ReduceOp& op) const {
+  if (tensors.size() < 2) return AllReduceEach(tensors, op);
+  CheckAlike(tensors, tensors[0]);
+  AdaptedCall adapted{{.kind = Kind::kAllReduce}, {}, {tensors[0]}};
+  AddCombinedInput(adapted, tensors, ToReduction(op));
+  AddCopiesOfResult(adapted, tensors);
+  return Reducing(std::move(adapted), op);
+}
+
+AdaptedCall CallAdapter::Broadcast(const Tensors& tensors, GroupRank root,
+                                   int64_t root_tensor) const {
+  const Call call{.kind = Kind::kBroadcast, .peer = root};
+  if (tensors.size() < 2 && root_tensor == 0) return {call, tensors, tensors};
+  if (root_tensor < 0 || root_tensor >= std::ssize(tensors)) {
+    Refuse(op_, ": rootTensor is ", root_tensor, ", but there are ", tensors.size(), " tensors");
+  }
+  CheckAlike(tensors, tensors[0]);
+  AdaptedCall adapted{call, {tensors[root_tensor]}, {tensors[root_tensor]}};
+  AddCopiesOfResult(adapted, tensors);
+  return adapted;
+}
+
+AdaptedCall CallAdapter::AllGather(const std::vector<Tensors>& lists, const Tensors& inputs) const {
+  if (inputs.empty() || lists.size() != inputs.size()) {
+    Refuse(op_, ": there are ", lists.size(), " output lists and ", inputs.size(),
+           " inputs, but there must be an input, and a list for each");
+  }
+  if (inputs.size() == 1) return AllGatherList(lists[0], inputs[0]);
+  CheckAlike(inputs, inputs[0]);
+  for (const Tensors& list : lists) {
+    if (list.size() != inputs.size() * size_) {
+      Refuse(op_, ": an output list has ", list.size(), " tensors, but ", size_, " ranks have ",
+             inputs.size(), " inputs each");
+    }
+    CheckAlike(list, inputs[0]);
+  }
+  AdaptedCall adapted{{.kind = Kind::kAllGather}};
+  Sizes stacked = inputs[0].sym_sizes().vec();
+  stacked.insert(stacked.begin(), c10::SymInt(std::ssize(inputs)));
+  AddJoinedInput(adapted, inputs, stacked);
+  adapted.outputs = {at::empty_symint(JoinedSizes(adapted.inputs[0]), inputs[0].options())};
+  adapted.staging.deliver = [lists](const Tensors& results) {
+    for (const Tensors& list : lists) {
+      for (int64_t i = 0; i < std::ssize(list); ++i) list[i].copy_(results[0][i]);
+    }
+  };
+  return adapted;
+}
+
+AdaptedCall CallAdapter::AllReduceEach(const Tensors& tensors, const c10d::ReduceOp& op) const {
+  return Reducing(AllowingRepeats({{.kind = Kind::kAllReduce}, tensors, tensors}), op);
+}
+
+AdaptedCall CallAdapter::Reduce(const Tensors& tensors, const c10d::ReduceOp& op,
+                                GroupRank root) const {
+  return Reducing(
+      {{.kind = Kind::kReduce, .peer = root}, tensors, rank_ == root ? tensors : Tensors()}, op);
+}
+
 AdaptedCall CallAdapter::AllGatherList(const Tensors& outputs, const at::Tensor& input) const {
   CheckList(outputs, "tensor_list", input, false);
   if (!AllSameShape(outputs))
@@ -190,7 +367,7 @@ AdaptedCall CallAdapter::AllGatherInto(const Tensors& outputs, const Tensors& in
   std::vector<Sizes> shapes;
   for (const at::Tensor& input : inputs) shapes.push_back(JoinedSizes(input));
   AddOutputs(adapted, outputs, shapes);
-  return adapted;
+  return AllowingRepeats(std::move(adapted));
 }
 
 AdaptedCall CallAdapter::Gather(const Tensors& outputs, const at::Tensor& input,
@@ -198,7 +375,8 @@ AdaptedCall CallAdapter::Gather(const Tensors& outputs, const at::Tensor& input,
   AdaptedCall adapted{{.kind = Kind::kGather, .peer = root}, {input}};
   if (rank_ != root) return adapted;
   CheckList(outputs, "the output list", input, true);
-  if (const auto pair = IsTracing() ? std::nullopt : FindOverlap(outputs)) {
+  if (const auto pair = IsTracing() ? std::nullopt : FindOverlap(outputs);
+      pair && (!replaces_gloo_ || pair->first == pair->second)) {
     Refuse(op_, ": outputs ", pair->first, " and ", pair->second, " overlap");
   }
   adapted.outputs = {at::empty_symint(JoinedSizes(input), input.options())};
@@ -210,13 +388,13 @@ AdaptedCall CallAdapter::Gather(const Tensors& outputs, const at::Tensor& input,
 }
 
 AdaptedCall CallAdapter::ReduceScatterList(const at::Tensor& output, const Tensors& inputs,
-                                           Reduction op) const {
+                                           const c10d::ReduceOp& op) const {
   CheckList(inputs, "input_list", output, false);
-  AdaptedCall adapted{{.kind = Kind::kReduceScatter, .reduction = op}};
+  AdaptedCall adapted{{.kind = Kind::kReduceScatter}};
   if (AllSameShape(inputs)) {
     AddJoinedInput(adapted, inputs, JoinedSizes(output));
     AddOutputs(adapted, {output}, {AtLeast1d(output).sym_sizes().vec()});
-    return adapted;
+    return Reducing(std::move(adapted), op);
   }
 
   // Every rank knows all the sizes, so all can pad to the largest.
@@ -228,20 +406,20 @@ AdaptedCall CallAdapter::ReduceScatterList(const at::Tensor& output, const Tenso
     output.copy_(
         results[0].narrow_symint(0, 0, output.sym_numel()).view_symint(output.sym_sizes()));
   };
-  return adapted;
+  return Reducing(std::move(adapted), op);
 }
 
 AdaptedCall CallAdapter::ReduceScatterFrom(const Tensors& outputs, const Tensors& inputs,
-                                           Reduction op) const {
+                                           const c10d::ReduceOp& op) const {
   CheckWhole(inputs, "input", outputs, "output");
-  AdaptedCall adapted{{.kind = Kind::kReduceScatter, .reduction = op}};
+  AdaptedCall adapted{{.kind = Kind::kReduceScatter}};
   std::vector<Sizes> shapes;
   for (size_t i = 0; i < inputs.size(); ++i) {
     AddReshapedInput(adapted, inputs[i], JoinedSizes(outputs[i]));
     shapes.push_back(AtLeast1d(outputs[i]).sym_sizes().vec());
   }
   AddOutputs(adapted, outputs, shapes);
-  return adapted;
+  return Reducing(AllowingRepeats(std::move(adapted)), op);
 }
 
 AdaptedCall CallAdapter::Scatter(const at::Tensor& output, const Tensors& inputs,
@@ -275,12 +453,19 @@ Sizes CallAdapter::Splits(const at::Tensor& tensor, const Sizes& splits, const c
   return splits;
 }
 
+AdaptedCall CallAdapter::AllToAll(const Tensors& outputs, const Tensors& inputs) const {
+  return AllowingRepeats({{.kind = Kind::kAllToAllUneven}, inputs, outputs});
+}
+
 AdaptedCall CallAdapter::AllToAllSingle(const at::Tensor& output, const at::Tensor& input,
                                         const Sizes& output_splits,
                                         const Sizes& input_splits) const {
   const Sizes received = Splits(output, output_splits, "output");
   const Sizes sent = Splits(input, input_splits, "input");
-  if (output_splits.empty() && input_splits.empty() && output.sym_numel() == input.sym_numel()) {
+  // On Gloo, other ranks may have split sizes though this one has none.
+  const bool peers_may_split = replaces_gloo_ && input.is_cpu();
+  if (!peers_may_split && output_splits.empty() && input_splits.empty() &&
+      output.sym_numel() == input.sym_numel()) {
     AdaptedCall adapted{{.kind = Kind::kAllToAll}, {input}};
     AddOutputs(adapted, {output}, {input.sym_sizes().vec()});
     return adapted;

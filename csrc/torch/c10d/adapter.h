@@ -6,6 +6,8 @@
 // that does not. Sizes may therefore be symbolic.
 #pragma once
 
+#include <torch/csrc/distributed/c10d/Types.hpp>
+
 #include "torch/host/staging.h"
 #include "torch/ops/checks.h"
 
@@ -27,23 +29,42 @@ struct AdaptedCall {
 // Adapts the calls of one rank. Throws ArgumentError, starting with `op`.
 class CallAdapter {
  public:
-  CallAdapter(const char* op, GroupRank rank, int size) : op_(op), rank_(rank), size_(size) {}
+  CallAdapter(const char* op, GroupRank rank, int size, bool replaces_gloo)
+      : op_(op), rank_(rank), size_(size), replaces_gloo_(replaces_gloo) {}
 
-  AdaptedCall AllGatherList(const Tensors& outputs, const at::Tensor& input) const;
+  // To these three, several tensors stand for several devices of one process, as they do to Gloo.
+  // All tensors of all ranks are reduced into one, which each of them gets.
+  AdaptedCall AllReduce(const Tensors& tensors, const c10d::ReduceOp& op) const;
+  // Each of them gets the root's `tensors[root_tensor]`.
+  AdaptedCall Broadcast(const Tensors& tensors, GroupRank root, int64_t root_tensor) const;
+  // Each list gets the inputs of rank 0, then those of rank 1, and so on.
+  AdaptedCall AllGather(const std::vector<Tensors>& lists, const Tensors& inputs) const;
+
+  AdaptedCall AllReduceEach(const Tensors& tensors, const c10d::ReduceOp& op) const;
+  AdaptedCall Reduce(const Tensors& tensors, const c10d::ReduceOp& op, GroupRank root) const;
+
   // `lists[rank][i]` gets that rank's `inputs[i]`.
   AdaptedCall AllGatherLists(const std::vector<Tensors>& lists, const Tensors& inputs) const;
   AdaptedCall AllGatherInto(const Tensors& outputs, const Tensors& inputs) const;
   AdaptedCall Gather(const Tensors& outputs, const at::Tensor& input, GroupRank root) const;
 
   AdaptedCall ReduceScatterList(const at::Tensor& output, const Tensors& inputs,
-                                Reduction op) const;
-  AdaptedCall ReduceScatterFrom(const Tensors& outputs, const Tensors& inputs, Reduction op) const;
+                                const c10d::ReduceOp& op) const;
+  AdaptedCall ReduceScatterFrom(const Tensors& outputs, const Tensors& inputs,
+                                const c10d::ReduceOp& op) const;
   AdaptedCall Scatter(const at::Tensor& output, const Tensors& inputs, GroupRank root) const;
 
+  AdaptedCall AllToAll(const Tensors& outputs, const Tensors& inputs) const;
   AdaptedCall AllToAllSingle(const at::Tensor& output, const at::Tensor& input,
                              const Sizes& output_splits, const Sizes& input_splits) const;
 
  private:
+  AdaptedCall AllGatherList(const Tensors& outputs, const at::Tensor& input) const;
+  // Gives the call its reduction. PREMUL_SUM becomes a sum of scaled inputs.
+  AdaptedCall Reducing(AdaptedCall adapted, const c10d::ReduceOp& op) const;
+  // Where Gloo is replaced, lets outputs overlap. They are written in order, so the last one wins.
+  AdaptedCall AllowingRepeats(AdaptedCall adapted) const;
+  void CheckAlike(const Tensors& tensors, const at::Tensor& model) const;
   void CheckList(const Tensors& list, const char* name, const at::Tensor& model,
                  bool same_shape) const;
   void CheckWhole(const Tensors& wholes, const char* whole, const Tensors& parts,
@@ -55,6 +76,7 @@ class CallAdapter {
   const char* op_;
   GroupRank rank_;
   int size_;
+  bool replaces_gloo_;
 };
 
 }  // namespace xla_coll::pytorch

@@ -41,6 +41,12 @@ Backend::Backend(Membership membership, bool replaces_gloo)
 void Backend::Connect() {
   (*connector)(membership_);
   group_ = Group::Find(membership_.name);
+  group_->set_replaces_gloo(replaces_gloo_);
+}
+
+void Backend::set_replaces_gloo(bool replaces) {
+  replaces_gloo_ = replaces;
+  if (group_) group_->set_replaces_gloo(replaces);
 }
 
 const std::shared_ptr<Group>& Backend::group() {
@@ -176,6 +182,7 @@ WorkPtr Backend::Reconfigure(int64_t id, const std::vector<std::string>& handles
   meeting.timeout = timeout.value_or(next.timeout);
   (*connector)(meeting);
   group_ = Group::Find(next.name);
+  group_->set_replaces_gloo(replaces_gloo_);
   membership_ = std::move(next);
   Renumber(membership_.rank, static_cast<int>(handles.size()));
   sequence_number_ = 0;

@@ -36,7 +36,7 @@ class Backend final : public compat::Backend {
 
   // Whether the program asked for Gloo.
   bool replaces_gloo() const { return replaces_gloo_; }
-  void set_replaces_gloo(bool replaces) { replaces_gloo_ = replaces; }
+  void set_replaces_gloo(bool replaces);
 
   const std::string getBackendName() const override { return kBackendName; }
   // A copy, since c10d writes a new group's name and timeout into it.

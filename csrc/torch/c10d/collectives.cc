@@ -9,12 +9,6 @@
 namespace xla_coll::pytorch {
 namespace {
 
-Reduction ToReduction(const c10d::ReduceOp& op) {
-  static_assert(static_cast<int>(Reduction::kBxor) == c10d::ReduceOp::BXOR);
-  if (op.op_ > c10d::ReduceOp::BXOR) Refuse("ReduceOp.PREMUL_SUM is specific to NCCL");
-  return static_cast<Reduction>(op.op_);
-}
-
 GroupRank ToRank(int64_t rank) {
   return static_cast<GroupRank>(std::clamp<int64_t>(rank, INT_MIN, INT_MAX));
 }
@@ -41,8 +35,8 @@ WorkPtr Backend::Launch(const char* op, const CallOptions& options, Tensors resu
     // As on other backends, autograd sees nothing of these calls.
     const at::NoGradGuard no_gradient;
     const at::AutoDispatchBelowADInplaceOrView no_version_bump;
-    return Run(op, build(CallAdapter(op, rank_, size_)), {options.asyncOp, options.timeout},
-               std::move(results));
+    return Run(op, build(CallAdapter(op, rank_, size_, replaces_gloo_)),
+               {options.asyncOp, options.timeout}, std::move(results));
   });
 }
 
@@ -54,7 +48,7 @@ WorkPtr Backend::Run(const char* op, AdaptedCall adapted, Mode mode, Tensors res
   const bool has_results = call.kind != Kind::kSend && WritesResults(call, rank_);
   if (!std::ranges::all_of(adapted.inputs, IsHostMemory) ||
       !std::ranges::all_of(adapted.outputs, IsHostMemory)) {
-    for (const StagingCopy& copy : adapted.staging.copies) copy.to.copy_(copy.from);
+    for (const StagingCopy& copy : adapted.staging.copies) copy.Run();
     CallOpAs(
         op, has_results ? Form::kOut : Form::kFunctional,
         {std::move(call), group()->info().name, std::move(adapted.inputs), like, adapted.outputs});
@@ -62,6 +56,7 @@ WorkPtr Backend::Run(const char* op, AdaptedCall adapted, Mode mode, Tensors res
     return CompletedWork(std::move(results));
   }
 
+  call.is_lenient = replaces_gloo_;
   Describe(call, op, adapted.inputs, like);
   if (has_results) CheckOutputs(call, op, adapted.inputs, adapted.outputs);
   for (const StagingCopy& copy : adapted.staging.copies) CheckMemory(op, "an input", copy.from);
@@ -85,43 +80,39 @@ WorkPtr Backend::Run(const char* op, AdaptedCall adapted, Mode mode, Tensors res
 }
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return Launch("broadcast", options, tensors, [&](const CallAdapter&) {
-    return AdaptedCall{
-        {.kind = Kind::kBroadcast, .peer = ToRank(options.rootRank)}, tensors, tensors};
+  return Launch("broadcast", options, tensors, [&](const CallAdapter& adapter) {
+    return adapter.Broadcast(tensors, ToRank(options.rootRank), options.rootTensor);
   });
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  if (tensors.size() == 1 && tensors[0].is_sparse() && tensors[0].is_cpu()) {
-    SumSparse(*this, tensors[0], options);
+  if (!tensors.empty() && tensors[0].is_sparse() && tensors[0].is_cpu()) {
+    SumSparse(*this, tensors, options);
     return CompletedWork(tensors);
   }
-  return Launch("all_reduce", options, tensors, [&](const CallAdapter&) {
-    return AdaptedCall{
-        {.kind = Kind::kAllReduce, .reduction = ToReduction(options.reduceOp)}, tensors, tensors};
+  return Launch("all_reduce", options, tensors, [&](const CallAdapter& adapter) {
+    return adapter.AllReduce(tensors, options.reduceOp);
   });
 }
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& options) {
-  return allreduce(tensors, options);
+  if (tensors.size() == 1) return allreduce(tensors, options);
+  return Launch("all_reduce", options, tensors, [&](const CallAdapter& adapter) {
+    return adapter.AllReduceEach(tensors, options.reduceOp);
+  });
 }
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  return Launch("reduce", options, tensors, [&](const CallAdapter&) {
-    const GroupRank root = ToRank(options.rootRank);
-    return AdaptedCall{
-        {.kind = Kind::kReduce, .reduction = ToReduction(options.reduceOp), .peer = root},
-        tensors,
-        rank_ == root ? tensors : Tensors()};
+  return Launch("reduce", options, tensors, [&](const CallAdapter& adapter) {
+    return adapter.Reduce(tensors, options.reduceOp, ToRank(options.rootRank));
   });
 }
 
 WorkPtr Backend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                            const c10d::AllgatherOptions& options) {
-  return Launch("all_gather", options, Flattened(outputs), [&](const CallAdapter& adapter) {
-    return adapter.AllGatherList(Only(outputs, "all_gather"), Only(inputs, "all_gather"));
-  });
+  return Launch("all_gather", options, Flattened(outputs),
+                [&](const CallAdapter& adapter) { return adapter.AllGather(outputs, inputs); });
 }
 
 WorkPtr Backend::allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
@@ -156,7 +147,7 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                                 const c10d::ReduceScatterOptions& options) {
   return Launch("reduce_scatter", options, outputs, [&](const CallAdapter& adapter) {
     return adapter.ReduceScatterList(Only(outputs, "reduce_scatter"), Flattened(inputs),
-                                     ToReduction(options.reduceOp));
+                                     options.reduceOp);
   });
 }
 
@@ -170,7 +161,7 @@ WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::ReduceScatterOptions& options) {
   return Launch("reduce_scatter_tensor", options, outputs, [&](const CallAdapter& adapter) {
-    return adapter.ReduceScatterFrom(outputs, inputs, ToReduction(options.reduceOp));
+    return adapter.ReduceScatterFrom(outputs, inputs, options.reduceOp);
   });
 }
 
@@ -182,9 +173,8 @@ WorkPtr Backend::scatter(Tensors& outputs, std::vector<Tensors>& inputs,
 }
 
 WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
-  return Launch("all_to_all", options, outputs, [&](const CallAdapter&) {
-    return AdaptedCall{{.kind = Kind::kAllToAllUneven}, inputs, outputs};
-  });
+  return Launch("all_to_all", options, outputs,
+                [&](const CallAdapter& adapter) { return adapter.AllToAll(outputs, inputs); });
 }
 
 WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input, Dims& output_splits,
@@ -228,6 +218,7 @@ WorkPtr Backend::Receive(Tensors& tensors, GroupRank source, int tag) {
     ++sequence_number_;
     if (tensors.empty()) return CompletedWork({});
     if (std::ranges::all_of(tensors, IsHostMemory)) {
+      call.is_lenient = replaces_gloo_;
       auto receive = std::make_shared<HostCall>(std::move(call), rank_, Tensors(), tensors);
       return Tracked(SubmittedWork(group(), std::move(receive), tensors));
     }

@@ -22,11 +22,17 @@ at::Tensor GatherRows(c10d::Backend& backend, const at::Tensor& rows, const Dims
 
 }  // namespace
 
-void SumSparse(c10d::Backend& backend, at::Tensor& tensor, const c10d::AllreduceOptions& options) {
+void SumSparse(c10d::Backend& backend, const Tensors& tensors,
+               const c10d::AllreduceOptions& options) {
   TORCH_CHECK_VALUE(options.reduceOp == c10d::ReduceOp::SUM,
                     "all_reduce: a sparse tensor can only be summed");
   const at::NoGradGuard no_gradient;
-  const at::Tensor mine = tensor.coalesce();
+  at::Tensor mine = tensors[0].coalesce();
+  for (size_t i = 1; i < tensors.size(); ++i) {
+    TORCH_CHECK_VALUE(tensors[i].is_sparse(), "all_reduce: tensors[0] is sparse, but tensors[", i,
+                      "] is not");
+    mine = mine.add(tensors[i]).coalesce();
+  }
   const at::Tensor counts = GatherRows(backend, mine.indices().new_full({1}, mine._nnz()),
                                        Dims(backend.getSize(), 1), options.timeout);
   const Dims lengths(counts.data_ptr<int64_t>(), counts.data_ptr<int64_t>() + counts.numel());
@@ -34,7 +40,9 @@ void SumSparse(c10d::Backend& backend, at::Tensor& tensor, const c10d::Allreduce
   const at::Tensor values = GatherRows(backend, mine.values(), lengths, options.timeout);
   // The indices are a peer's, whose tensor may have been of another size.
   at::_validate_sparse_coo_tensor_args(indices.t(), values, mine.sizes());
-  tensor.copy_(at::sparse_coo_tensor(indices.t(), values, mine.sizes(), mine.options()).coalesce());
+  const at::Tensor sum =
+      at::sparse_coo_tensor(indices.t(), values, mine.sizes(), mine.options()).coalesce();
+  for (const at::Tensor& tensor : tensors) tensor.copy_(sum);
 }
 
 }  // namespace xla_coll::pytorch

@@ -4,8 +4,9 @@
 
 namespace xla_coll::pytorch {
 
-// Sums a sparse COO host tensor in place, as Gloo does for the gradients of sparse embeddings, by
-// gathering everybody's entries. Blocks.
-void SumSparse(c10d::Backend& backend, at::Tensor& tensor, const c10d::AllreduceOptions& options);
+// Gives each of the sparse COO host tensors the sum of all of them on all ranks, as Gloo does for
+// the gradients of sparse embeddings, by gathering everybody's entries. Blocks.
+void SumSparse(c10d::Backend& backend, const std::vector<at::Tensor>& tensors,
+               const c10d::AllreduceOptions& options);
 
 }  // namespace xla_coll::pytorch

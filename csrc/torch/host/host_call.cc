@@ -9,8 +9,8 @@
 namespace xla_coll::pytorch {
 namespace {
 
-// Any thread may be the one that copies. So the copies must not depend on its modes, and must be able
-// to write tensors that were made in inference mode.
+// Any thread may be the one that copies. So the copies must not depend on its modes, and must be
+// able to write tensors that were made in inference mode.
 struct Unobserved {
   c10::InferenceMode without_autograd;
   at::AutoDispatchBelowADInplaceOrView without_version_bump;
@@ -62,7 +62,12 @@ HostCall::HostCall(Call call, GroupRank rank, Tensors inputs, Tensors outputs, S
 void HostCall::Prepare() {
   for (const StagingCopy& copy : staging_.copies) {
     const Unobserved unobserved;
-    copy.to.copy_(copy.from);
+    copy.Run();
+  }
+  // A shorter message leaves the rest of its tensor as it was.
+  if (kind() == Kind::kRecv && plan().call.is_lenient && !results_[0].is_same(outputs_[0])) {
+    const Unobserved unobserved;
+    results_[0].copy_(outputs_[0]);
   }
   if (!ReadsInputs(plan().call, rank_)) return;
   const ByteRanges written(results_);

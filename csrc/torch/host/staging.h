@@ -18,6 +18,10 @@ inline bool IsHostMemory(const at::Tensor& tensor) {
 struct StagingCopy {
   at::Tensor from;  // the caller's
   at::Tensor to;    // a view of one of the call's inputs
+  // For a copy that does arithmetic on the way.
+  std::function<void(at::Tensor to, const at::Tensor& from)> compute;
+
+  void Run() const { compute ? compute(to, from) : void(to.copy_(from)); }
 };
 
 // What must be copied around a call whose tensors are not the caller's.

@@ -69,6 +69,11 @@ Tensors OnOtherDevice(const OpDefinition& op, Request& request) {
 Tensors OnHost(const OpDefinition& op, Request& request) {
   const std::shared_ptr<Group> group = Check(op, request);
   Tensors results = op.form == Form::kOut ? request.outputs : AllocateResults(request);
+  request.call.is_lenient = group->replaces_gloo();
+  // A compiled receive is functional, and what a shorter message leaves must still be its tensor's.
+  if (request.call.is_lenient && op.kind == Kind::kRecv && op.form == Form::kFunctional) {
+    results[0].copy_(request.like[0]);
+  }
   HostCall call(std::move(request.call), group->info().rank, std::move(request.inputs), results);
   HostCalls(*group).Run(call);
   return results;

@@ -41,8 +41,9 @@ Values Transfer(Context& context, const Call& call, const Values& values) {
   const std::vector sources = {receives ? call.peer : context.target().rank};
   const std::vector targets = {receives ? context.target().rank : call.peer};
 
-  const uint64_t hash = Hash().Add(call.tag).AddAll(hlo::Specs(values)).value();
-  const Value header = builder.Constant(static_cast<int32_t>(hash), {1});
+  Hash hash = Hash().Add(call.tag);
+  for (const Value& value : values) hash.Add(ComparedSpec(call, value.spec));
+  const Value header = builder.Constant(static_cast<int32_t>(hash.value()), {1});
   const Value received = Permute(context, {header}, sources, targets)[0];
   if (receives) {
     SetTokenBit(context, hlo::kCrossedMessageBit, builder.Compare(received, "NE", header));

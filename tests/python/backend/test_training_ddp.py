@@ -1,12 +1,20 @@
+import time
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import (
+    allreduce_hook,
+    bf16_compress_wrapper,
+    fp16_compress_wrapper,
+)
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from ranks import subgroup
 from training_support import (
     WIDTH,
     Block,
@@ -66,18 +74,41 @@ def test_ddp_with_a_communication_hook_matches_one_process(workers, device):
     workers(4).run(run)
 
 
-def test_a_hook_that_chains_calls_gives_all_ranks_the_same_gradients(workers):
-    def run():
-        torch.manual_seed(0)
-        layers = nn.Sequential(*(nn.Linear(16, 16) for _ in range(6)))
-        model = DistributedDataParallel(layers, bucket_cap_mb=1e-3)
-        model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)
-        for _ in range(8):
-            model.zero_grad()
-            model(torch.full((1, 16), dist.get_rank() + 1.0)).sum().backward()
-        return [weight.grad for weight in model.parameters()]
+def power_sgd_gradients(wrapper):
+    torch.manual_seed(0)
+    layers = nn.Sequential(*(nn.Linear(16, 16) for _ in range(6)))
+    model = DistributedDataParallel(layers, bucket_cap_mb=1e-3)
+    hook = wrapper(powerSGD_hook) if wrapper else powerSGD_hook
+    model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), hook)
+    torch.manual_seed(dist.get_rank())
+    gradients = []
+    for step in range(8):
+        model.zero_grad()
+        loss = model(torch.randn(4, 16)).sum()
+        time.sleep(0.02 * (step % 2 == dist.get_rank()))  # so that the peer queues its calls
+        loss.backward()
+        gradients.append([weight.grad.clone() for weight in model.parameters()])
+    return gradients
 
-    torch.testing.assert_close(*workers(2).run(run), rtol=0, atol=0)
+
+@pytest.mark.parametrize("wrapper", [None, fp16_compress_wrapper, bf16_compress_wrapper])
+def test_power_sgd_gives_what_it_gives_with_one_call_at_a_time_on_gloo(workers, wrapper):
+    """Its hook chains calls in callbacks. Those of a complete future run at once, and in order."""
+
+    def run():
+        gloo = subgroup(0, 1, backend="gloo")
+
+        def blocking_all_reduce(tensor, **_):
+            gloo.allreduce([tensor]).wait()
+            future = torch.futures.Future()
+            future.set_result([tensor])
+            return mock.Mock(get_future=lambda: future)
+
+        with mock.patch.object(dist, "all_reduce", blocking_all_reduce):
+            expected = power_sgd_gradients(wrapper)
+        torch.testing.assert_close(power_sgd_gradients(wrapper), expected, rtol=0, atol=0)
+
+    workers(2).run(run)
 
 
 @on_both_devices

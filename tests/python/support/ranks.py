@@ -1,6 +1,8 @@
 """Helpers for code that runs on the workers."""
 
 import functools
+import os
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -54,6 +56,12 @@ def hlo(tensors):
 @functools.cache
 def subgroup(*members, backend=None):
     return dist.new_group(list(members), backend=backend)
+
+
+def in_place_of_gloo(*members):
+    """A new group of ours, for which the program named Gloo."""
+    with mock.patch.dict(os.environ, XLA_COLL_REPLACE_GLOO="1"):
+        return dist.new_group(list(members) or None, backend="gloo")
 
 
 def mine(value, device, shape=(3,), dtype=torch.float32):

@@ -140,6 +140,22 @@ def test_fully_shard_matches_one_process(workers, device, reshard):
 
 
 @on_both_devices
+def test_fully_shard_divides_gradients_by_the_factor_it_is_given(workers, device):
+    def run():
+        model = fully_shard(make_model(), mesh=init_device_mesh(device, (2,)))
+        model.set_gradient_divide_factor(5)
+        model(batch(0, dist.get_rank(), 2)[0].to(device)).sum().backward()
+        reference = make_model()
+        (reference(batch(0)[0]).sum() / 5).backward()
+        torch.testing.assert_close(
+            [weight.grad.full_tensor().cpu() for weight in model.parameters()],
+            [weight.grad for weight in reference.parameters()],
+        )
+
+    workers(2).run(run)
+
+
+@on_both_devices
 def test_fully_shard_with_clipping_and_adam_matches_one_process(workers, device):
     def clipped_adam(parameters, **options):
         parameters = list(parameters)
