@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ import torch_xla.runtime as xr
 from torch_xla._internal import pjrt
 
 from ... import _C, _runtime, _settings
-from ..._launch import loopback, roster
+from ..._launch import loopback, places, roster
 from .. import replica_groups
 from . import late_ranks
 
@@ -68,16 +68,15 @@ def become_rank(rank: int, size: int) -> None:
         return
     directory, _, port = launch.rpartition(":")
     _store = store = _store_in(directory)
-    roster.join(Path(directory), _runtime.Place(rank, size))
+    os.environ.update(places.as_variables(places.among([0] * size, rank)), CPU_NUM_DEVICES="1")
+    roster.join(Path(directory))
     loopback.confine_stores()
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), CPU_NUM_DEVICES="1")
-    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size), GROUP_RANK="0")
     os.environ.update(MASTER_ADDR=loopback.ADDRESS, MASTER_PORT=port)
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(_runtime.threads_for_each(size))
-    _runtime.select(rank, size)
+    _runtime.select_from_launcher()
     replica_groups.meet_at(store)  # MASTER_PORT stays free for the program
     # The processes are a pool, in which a quick one would go on to run a second rank.
     store.set(f"xla_coll/started/{rank}", "")
@@ -85,7 +84,7 @@ def become_rank(rank: int, size: int) -> None:
 
 
 def become_only_rank() -> None:
-    if not _runtime.launcher_place():
+    if not places.launched():
         late_ranks.refuse_to_ignore_launcher()
         os.environ["CPU_NUM_DEVICES"] = "1"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -109,16 +108,19 @@ def _store_in(directory: str) -> dist.Store:
 
 
 def _has_peers() -> bool:
-    place = _runtime.launcher_place()
+    place = places.launched()
     return place is not None and place.world_size > 1
 
 
 def _run_or_die(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Ends this rank's groups as the end of a script would, since the process outlives `fn`."""
     assert _store is not None
+    rank_process = os.getpid()
     try:
         return fn(*args, **kwargs)
     except BaseException as error:
+        if os.getpid() != rank_process:
+            _end_forked_child(error)
         if not isinstance(error, SystemExit) or error.code:
             _store.compare_set(_FIRST_ERROR, "", _pickled(error))  # type: ignore[arg-type]
             sys.stdout.flush()
@@ -129,6 +131,18 @@ def _run_or_die(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         roster.leave()
         sys.stdout.flush()
         _C.exit_if_any_failure_is_unread()
+
+
+def _end_forked_child(error: BaseException) -> NoReturn:
+    """It must neither speak for its rank, nor go on as a worker of the launch."""
+    code = (
+        error.code if isinstance(error, SystemExit) else "".join(traceback.format_exception(error))
+    )
+    if not isinstance(code, int | None):
+        print(code, file=sys.stderr)
+        code = 1
+    sys.stdout.flush()
+    os._exit(code or 0)
 
 
 def _pickled(error: BaseException) -> bytes:
