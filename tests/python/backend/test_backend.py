@@ -43,6 +43,18 @@ def test_uint8_one_hots_sum_exactly_and_bools_sum_as_or(workers, device):
 
 
 @on_devices
+def test_a_scalar_meets_a_vector_of_one(workers, device):
+    def run():
+        rank = dist.get_rank()
+        total, received = (mine(1, device, [1] * rank) for _ in range(2))
+        dist.all_reduce(total)
+        dist.recv(received, 0) if rank else dist.send(total, 1)
+        assert (total.item(), received.item()) == (3, [1, 3][rank])
+
+    workers(2).run(run)
+
+
+@on_devices
 def test_avg_and_stacked_forms(workers, device):
     def run():
         stacked, shard = mine(0, device, (2, 3)), mine(0, device)
