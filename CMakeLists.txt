@@ -16,6 +16,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
                     -ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
+# In a unity build, GCC takes each source for a header, whose coroutines must hold no lambda.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 if(XLA_COLL_SANITIZE)
   add_compile_options(-fsanitize=${XLA_COLL_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${XLA_COLL_SANITIZE})

@@ -23,7 +23,8 @@ Communicator::Communicator(GroupInfo group, std::shared_ptr<SharedMemory> memory
     : group_(std::make_shared<const GroupInfo>(std::move(group))),
       segment_(*group_, std::move(memory)),
       monitor_(*group_, segment_, std::move(network), timeout),
-      queues_{Queue(group_, segment_, monitor_, ChannelId::kHost), Queue(group_, segment_, monitor_, ChannelId::kGraph)} {
+      queues_{Queue(group_, segment_, monitor_, ChannelId::kHost),
+              Queue(group_, segment_, monitor_, ChannelId::kGraph)} {
   // This touches no slot, so a group takes memory only once it is used.
   const Summary barrier;
   const Activity joining{ChannelId::kHost, 0, &barrier};

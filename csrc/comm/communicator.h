@@ -1,4 +1,5 @@
-// One rank's end of a group: it has a queue for each channel, and fails as one with the other ranks.
+// One rank's end of a group: it has a queue for each channel, and fails as one with the other
+// ranks.
 #pragma once
 
 #include <array>

@@ -84,7 +84,8 @@ bool Monitor::Record(const std::string& cause) {
   std::ranges::copy(Shorten(cause, text.size() - 1), text.begin());
   int32_t nobody = 0;
   if (!segment_.control().failed_by.compare_exchange_strong(nobody, group_.rank + 1)) return false;
-  for (const ChannelId channel : {ChannelId::kHost, ChannelId::kGraph}) segment_.NotifyRound(channel);
+  for (const ChannelId channel : {ChannelId::kHost, ChannelId::kGraph})
+    segment_.NotifyRound(channel);
   for (RankState& state : segment_.states()) Segment::Notify(state);
   return true;
 }
@@ -177,8 +178,9 @@ void Monitor::WatchThirdRanks(const Wait& wait) {
   std::vector<GroupRank> gone;
   for (GroupRank peer = 0; peer < group_.size(); ++peer) {
     if (peer == group_.rank) continue;
-    if (session_->HasSaidFarewell(peer) ? session_->Entered(peer, activity.channel) < activity.sequence
-                          : is_overdue && IsGone(peer) && !LeftCleanly(peer)) {
+    if (session_->HasSaidFarewell(peer)
+            ? session_->Entered(peer, activity.channel) < activity.sequence
+            : is_overdue && IsGone(peer) && !LeftCleanly(peer)) {
       gone.push_back(peer);
     }
   }
@@ -213,6 +215,7 @@ std::optional<std::string> Monitor::ExplainTimeout(Wait& wait) {
 
 bool Monitor::WatchIfDue(Wait& wait) {
   const Clock::time_point now = Clock::now();
+  wait.StartClock(now);
   // Not has_left_, which is set before peers can know that this wait may end.
   if (failed() || LeftCleanly(group_.rank)) {
     // What a peer did before it failed the group still counts.

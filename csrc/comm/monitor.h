@@ -71,7 +71,7 @@ class Monitor {
     wait.task_.resume();
     return true;
   }
-  // Now and then looks at the peers, Ctrl-C and the deadline of a wait whose clock runs. Returns
+  // Now and then looks at the peers, Ctrl-C and the deadline of a wait. Returns
   // true if the wait turns out to be over.
   bool WatchIfDue(Wait& wait);
 

@@ -62,7 +62,8 @@ Task<> Channel::RunPasses(const Plan& plan, Buffers buffers, const Activity& act
           co_await TryLoan(pass, *pass.loan, buffers, activity, std::exchange(unchecked, nullptr));
       if (was_lent) continue;
     }
-    co_await RunRounds(pass, buffers, activity, IsTooLargeToCache(pass), std::exchange(unchecked, nullptr));
+    co_await RunRounds(pass, buffers, activity, IsTooLargeToCache(pass),
+                       std::exchange(unchecked, nullptr));
   }
   if (plan.call.kind == Kind::kAllToAllRagged) {
     const Pass rows = PrepareRaggedRows(plan.call, buffers);
@@ -70,8 +71,10 @@ Task<> Channel::RunPasses(const Plan& plan, Buffers buffers, const Activity& act
   }
 }
 
-Task<> Channel::RunPass(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming) {
-  if (ranks_ > 1 || pass.reduces) co_return co_await RunRounds(pass, buffers, activity, streaming, nullptr);
+Task<> Channel::RunPass(const Pass& pass, Buffers buffers, const Activity& activity,
+                        bool streaming) {
+  if (ranks_ > 1 || pass.reduces)
+    co_return co_await RunRounds(pass, buffers, activity, streaming, nullptr);
   // A rank that is alone on its host needs no slot.
   Cursor result(pass.receives[0], buffers);
   Cursor(pass.sends[0], buffers).Walk(result.left(), [&](std::byte* from, size_t size) {
@@ -85,8 +88,8 @@ void Channel::BeginRound() {
   segment_.FindSlots(id_, ++round_, slots_);
 }
 
-Task<> Channel::RunRounds(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming,
-                        const Plan* plan) {
+Task<> Channel::RunRounds(const Pass& pass, Buffers buffers, const Activity& activity,
+                          bool streaming, const Plan* plan) {
   const Lanes lanes(pass, ranks_, round_bytes_);
   Rewind(sends_, pass.sends, buffers);
   Rewind(receives_, pass.receives, buffers);

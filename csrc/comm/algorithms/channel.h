@@ -48,11 +48,11 @@ class Channel {
   Task<> RunPasses(const Plan& plan, Buffers buffers, const Activity& activity);
   // With a plan, checks it against those of the other ranks.
   Task<> RunRounds(const Pass& pass, Buffers buffers, const Activity& activity, bool streaming,
-                 const Plan* plan);
+                   const Plan* plan);
   // Returns false on all ranks, unless all could lend their inputs and read the others'. The inputs
   // are then unchanged, so the pass can still run in rounds.
   Task<bool> TryLoan(const Pass& pass, const Loan& loan, Buffers buffers, const Activity& activity,
-               const Plan* plan);
+                     const Plan* plan);
   void ReadLoan(const Pass& pass, const Loan& loan, Buffers buffers, Borrower& borrower);
   void FillSlot(const Pass& pass, const Lanes& lanes);
   AllPosted Post(const Activity& activity, const Plan* plan = nullptr);

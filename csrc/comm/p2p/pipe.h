@@ -77,8 +77,8 @@ class Pipe {
 };
 
 template <typename At, typename Visit>
-void Pipe::Walk(std::atomic<uint64_t>& position, size_t bytes, RankState& other_end,
-                const At& at, const Visit& visit) {
+void Pipe::Walk(std::atomic<uint64_t>& position, size_t bytes, RankState& other_end, const At& at,
+                const Visit& visit) {
   uint64_t next = position.load(std::memory_order_relaxed);
   for (const uint64_t end = next + bytes; next < end;) {
     const std::span<std::byte> run = at(next);

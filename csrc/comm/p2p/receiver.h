@@ -51,7 +51,9 @@ class Receiver {
   template <typename Take>
   size_t Pull(GroupRank source, size_t limit, const Take& take);
   Request* TakePosted(GroupRank source, int tag);
-  size_t& PostedFor(GroupRank source) { return source == kAnySource ? for_any_ : for_each_[source]; }
+  size_t& PostedFor(GroupRank source) {
+    return source == kAnySource ? for_any_ : for_each_[source];
+  }
   Cursor Accept(Request& receive, GroupRank source, const Envelope& envelope);
   void Complete(Request& receive, const Message& message);
 

@@ -71,7 +71,8 @@ void Sender::TakeDelivered(std::vector<Request*>& over) {
 
 void Sender::TakeAll(std::vector<Request*>& over) {
   const std::lock_guard lock(mutex_);
-  for (const auto& [peer, sends] : unconfirmed_) over.insert(over.end(), sends.begin(), sends.end());
+  for (const auto& [peer, sends] : unconfirmed_)
+    over.insert(over.end(), sends.begin(), sends.end());
   unconfirmed_.clear();
 }
 

@@ -15,7 +15,8 @@ namespace {
 sockaddr_un SocketName(Doorbell::Address address) {
   constexpr std::string_view kPrefix = "xla_coll.doorbell.";
   sockaddr_un name{.sun_family = AF_UNIX, .sun_path = {}};
-  std::to_chars(std::ranges::copy(kPrefix, &name.sun_path[1]).out, std::end(name.sun_path), address);
+  std::to_chars(std::ranges::copy(kPrefix, &name.sun_path[1]).out, std::end(name.sun_path),
+                address);
   return name;
 }
 
@@ -32,7 +33,8 @@ const Doorbell& Doorbell::Own() {
 
 Doorbell::Doorbell()
     : address_(NewAddress()),
-      socket_(CheckSystem(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "socket")) {
+      socket_(
+          CheckSystem(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "socket")) {
   const sockaddr_un name = SocketName(address_);
   CheckSystem(bind(socket_.get(), reinterpret_cast<const sockaddr*>(&name), sizeof(name)), "bind");
 }
@@ -46,7 +48,8 @@ void Doorbell::Reset() const {
 // A full socket is readable already.
 void Doorbell::Ring(Address address) const {
   const sockaddr_un name = SocketName(address);
-  sendto(socket_.get(), "", 1, MSG_NOSIGNAL, reinterpret_cast<const sockaddr*>(&name), sizeof(name));
+  sendto(socket_.get(), "", 1, MSG_NOSIGNAL, reinterpret_cast<const sockaddr*>(&name),
+         sizeof(name));
 }
 
 }  // namespace xla_coll::comm

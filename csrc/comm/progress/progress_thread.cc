@@ -135,9 +135,11 @@ void ProgressThread::Sleep() {
   descriptors_.assign({{doorbell_.descriptor(), POLLIN, 0}});
   if (!was_polled || status.needs_wire || wire_sleepers_ != 0) {
     is_watching_wire_ = true;
-    for (Network* each : swept_networks_) descriptors_.push_back({each->PrepareToSleep(), POLLIN, 0});
+    for (Network* each : swept_networks_)
+      descriptors_.push_back({each->PrepareToSleep(), POLLIN, 0});
   }
-  if (!status.has_moved && !lists_changed_ && std::ranges::count(descriptors_, -1, &pollfd::fd) == 0) {
+  if (!status.has_moved && !lists_changed_ &&
+      std::ranges::count(descriptors_, -1, &pollfd::fd) == 0) {
     const std::chrono::nanoseconds time = naps ? tuning::kNapTime : tuning::kWatchInterval;
     const timespec limit{0, time.count()};
     const bool is_idle = !naps && !status.has_work && !callbacks_wait;

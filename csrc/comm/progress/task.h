@@ -2,7 +2,8 @@
 // a Wait, and whichever thread makes progress resumes it.
 //
 // A task starts when it is called, and until it first suspends is an ordinary function. Destroying
-// a suspended one unwinds it, and all that it awaits. Arguments that are references must outlive it.
+// a suspended one unwinds it, and all that it awaits. Arguments that are references must outlive
+// it.
 #pragma once
 
 #include <coroutine>

@@ -84,8 +84,8 @@ class Wait {
   // A wait that is over at once never reads the clock, so all of these start at zero.
   Clock::time_point start_;
   Clock::time_point next_watch_;
-  Clock::time_point asked_;         // whom the others are waiting for
-  Clock::time_point saw_failure_;   // if it lingers
+  Clock::time_point asked_;        // whom the others are waiting for
+  Clock::time_point saw_failure_;  // if it lingers
 };
 
 // Is over once `condition` has returned true.

@@ -1,5 +1,6 @@
-// Carries out the requests of one group and channel, as the queue gives them their turns. It numbers
-// and records them, chooses their algorithm, and turns whatever stops one into the group's failure.
+// Carries out the requests of one group and channel, as the queue gives them their turns. It
+// numbers and records them, chooses their algorithm, and turns whatever stops one into the group's
+// failure.
 #pragma once
 
 #include <optional>

@@ -22,8 +22,8 @@ Clock::time_point Later(Request::Timeout limit) {
 
 }  // namespace
 
-Queue::Queue(const std::shared_ptr<const GroupInfo>& group, const Segment& segment, Monitor& monitor,
-             ChannelId id)
+Queue::Queue(const std::shared_ptr<const GroupInfo>& group, const Segment& segment,
+             Monitor& monitor, ChannelId id)
     : group_(*group), monitor_(monitor), id_(id), endpoint_(group, segment, monitor, id) {}
 
 Track& Queue::TrackOf(const Request& request) {
@@ -85,7 +85,8 @@ bool Queue::Wait(Request& request, std::optional<Request::Timeout> limit) {
   const bool is_receive = request.plan().call.kind == Kind::kRecv;
   const Clock::time_point until = limit && !is_receive ? Later(*limit) : kForever;
   Lock lock(mutex_);
-  if (!DriveUntil(TrackOf(request), lock, until, [&] { return request.has_started(); })) return false;
+  if (!DriveUntil(TrackOf(request), lock, until, [&] { return request.has_started(); }))
+    return false;
   lock.unlock();
   if (!request.has_ended()) AwaitOpen(request, limit);
   return true;
@@ -236,11 +237,11 @@ void Queue::WatchTurn() {
   const bool is_overdue =
       std::chrono::duration<double>(Clock::now() - turn_active_) > monitor_.timeout();
   if (!is_overdue && !InterruptIsPending()) return;
-  monitor_.Abort(
-      Cat("on ", group_.Mention({group_.rank}), ", a call of group '", group_.name,
-          "' waited for the callback of an earlier future, until ",
-          is_overdue ? "it timed out; a callback must not wait for a later future of its group"
-                     : "it was interrupted"));
+  monitor_.Abort(Cat("on ", group_.Mention({group_.rank}), ", a call of group '", group_.name,
+                     "' waited for the callback of an earlier future, until ",
+                     is_overdue
+                         ? "it timed out; a callback must not wait for a later future of its group"
+                         : "it was interrupted"));
   EndTurn();
 }
 
@@ -251,6 +252,10 @@ void Queue::HandOver() {
 
 void Queue::End(Request& request, Lock& lock) {
   if (request.ticket_ == 0) turn_active_ = Clock::now();
+  if (const auto& failure = request.failure();
+      failure && request.is_watched_ && !monitor_.has_left()) {
+    NoteFailure(*failure);
+  }
   std::shared_ptr<Request> owner = std::move(request.owner_);
   Callback callback = std::exchange(request.callback_, nullptr);
   request.stage_ = Request::Stage::kEnded;  // its caller may now destroy it
@@ -365,7 +370,9 @@ void Queue::Listen(bool listens) {
   std::array<bool, 2> wanted{};
   if (listens) {
     const std::lock_guard lock(mutex_);
-    const auto is_ours = [](const Track& track) { return track.front() != nullptr && track.waiters == 0; };
+    const auto is_ours = [](const Track& track) {
+      return track.front() != nullptr && track.waiters == 0;
+    };
     wanted = {is_ours(tracks_[kCollectives]),
               std::ranges::any_of(tracks_, is_ours) || (open_ != 0 && collectors_ == 0)};
   }

@@ -2,8 +2,8 @@
 //
 // Collectives run one at a time, in the order in which they were submitted. So do sends, and so do
 // receives, until they are open and need only their peer. A call of one sort also waits for the
-// earlier ones of the other sorts that use its memory. Between hosts, small collectives start without
-// waiting for each other, unless they share memory, and still end in order.
+// earlier ones of the other sorts that use its memory. Between hosts, small collectives start
+// without waiting for each other, unless they share memory, and still end in order.
 //
 // Whoever waits for a request advances it, and those before it. The progress thread advances the
 // rest. Any thread may call.
@@ -25,8 +25,8 @@ class Queue final : ProgressThread::Client {
   Queue(const std::shared_ptr<const GroupInfo>& group, const Segment& segment, Monitor& monitor,
         ChannelId id);
 
-  // Keeps the request until it has ended. A send has let go of its memory on return, and so may wait
-  // for earlier calls. Throws CommError if the group was left.
+  // Keeps the request until it has ended. A send has let go of its memory on return, and so may
+  // wait for earlier calls. Throws CommError if the group was left.
   void Submit(const std::shared_ptr<Request>& request);
   // Submits the request and waits for it. On an idle queue that runs it on this thread, with no
   // allocation. Throws CommError if it fails.
@@ -105,7 +105,7 @@ class Queue final : ProgressThread::Client {
   std::array<Track, kSorts> tracks_;
   std::array<uint64_t, kSorts> last_submitted_{};  // the tickets that Flush waits for
   uint64_t turns_ = 0;
-  uint64_t turn_ = 0;  // the number of the one that is going on, or 0
+  uint64_t turn_ = 0;              // the number of the one that is going on, or 0
   Clock::time_point turn_active_;  // when it began, or last ended a call
   WatchList watched_;
   std::atomic<size_t> open_ = 0;

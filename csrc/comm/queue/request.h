@@ -67,11 +67,11 @@ class Request {
   std::atomic<Stage> stage_ = Stage::kQueued;
 
   // The queue's lock guards the rest.
-  uint64_t ticket_ = 0;               // its place in its track, from 1; 0 if it went first
-  std::array<uint64_t, 3> after_{};   // for each track, the last ticket there that it must follow
+  uint64_t ticket_ = 0;              // its place in its track, from 1; 0 if it went first
+  std::array<uint64_t, 3> after_{};  // for each track, the last ticket there that it must follow
   bool is_watched_ = false;
   bool may_overlap_ = false;
-  std::shared_ptr<Request> owner_;    // itself, until it ends, unless its caller waits for that
+  std::shared_ptr<Request> owner_;  // itself, until it ends, unless its caller waits for that
   Callback callback_;
 };
 

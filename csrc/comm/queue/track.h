@@ -19,7 +19,9 @@ class Track {
   uint64_t last_ticket() const { return last_ticket_; }
 
   // The first request behind the front that has not started, or null.
-  Request* FirstUnstarted() const { return ahead.size() < rest_.size() ? rest_[ahead.size()] : nullptr; }
+  Request* FirstUnstarted() const {
+    return ahead.size() < rest_.size() ? rest_[ahead.size()] : nullptr;
+  }
 
   void PushBack(Request& request);
   // For a request that goes before the one in front, which must not have started.
@@ -29,10 +31,10 @@ class Track {
   // The ticket of the last request here that writes what `later` uses, or uses what it writes.
   uint64_t LastConflict(const Request& later);
 
-  Task<> task;             // of the request in front, once that has started
+  Task<> task;               // of the request in front, once that has started
   std::deque<Task<>> ahead;  // of the requests behind it that have started too
-  bool is_driven = false;  // by a thread that does not hold the lock
-  int waiters = 0;         // threads that would drive it
+  bool is_driven = false;    // by a thread that does not hold the lock
+  int waiters = 0;           // threads that would drive it
 
  private:
   void Index(const Request& request);
@@ -43,7 +45,8 @@ class Track {
   uint64_t last_ticket_ = 0;
   uint64_t passed_ = 0;
 
-  // Of the requests with tickets in (indexed_from_, indexed_through_], brought up to date on demand.
+  // Of the requests with tickets in (indexed_from_, indexed_through_], brought up to date on
+  // demand.
   LastUses uses_;
   LastUses writes_;
   uint64_t indexed_from_ = 0;

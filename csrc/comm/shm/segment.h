@@ -29,7 +29,7 @@ struct RankState {
   std::atomic<Presence> presence;
   uint64_t process;  // equal for ranks that are threads of one process; valid once present
   cpu_set_t cores;   // those that it may use; valid once present
-  Doorbell::Address doorbell;     // of its process; valid once present
+  Doorbell::Address doorbell;      // of its process; valid once present
   std::atomic<bool> is_listening;  // its progress thread sleeps, and nobody has rung since
   std::array<char, 3840> failure;
 };

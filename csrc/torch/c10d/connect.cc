@@ -44,7 +44,8 @@ std::shared_ptr<Group> Connect(const c10::intrusive_ptr<c10d::Store>& store,
       .timeout = options.timeout, .has_died = HasDied, .has_exited = [&](GlobalRank rank) {
         return options.has_exited(static_cast<int>(rank));
       }};
-  auto [memory, network] = comm::Rendezvous(info, adapter, options.locality, options.wire, patience);
+  auto [memory, network] =
+      comm::Rendezvous(info, adapter, options.locality, options.wire, patience);
   return Group::Open(
       std::make_shared<comm::Communicator>(std::move(info), std::move(memory), std::move(network),
                                            options.timeout, HasDied),

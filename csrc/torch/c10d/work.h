@@ -18,7 +18,8 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 WorkPtr CompletedWork(Tensors results);
 
 // Submits the call. `results` are those of the handle.
-WorkPtr SubmittedWork(std::shared_ptr<Group> group, std::shared_ptr<HostCall> call, Tensors results);
+WorkPtr SubmittedWork(std::shared_ptr<Group> group, std::shared_ptr<HostCall> call,
+                      Tensors results);
 
 // Posts a receive into XLA tensors.
 WorkPtr LazyReceiveWork(std::shared_ptr<Group> group, Request request);

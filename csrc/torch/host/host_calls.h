@@ -23,8 +23,8 @@ class HostCalls {
   void Submit(const std::shared_ptr<HostCall>& call);
   bool Test(const std::shared_ptr<HostCall>& call);
   bool Wait(HostCall& call, std::optional<HostCall::Timeout> limit);
-  // Runs `callback` once the call has ended: for a collective, in a turn of its own. Returns a ticket
-  // for AwaitTurn.
+  // Runs `callback` once the call has ended: for a collective, in a turn of its own. Returns a
+  // ticket for AwaitTurn.
   uint64_t Then(const std::shared_ptr<HostCall>& call, comm::Callback callback);
   void AwaitTurn(uint64_t ticket);
   // Waits for what is queued, unless nothing is.

@@ -1,7 +1,6 @@
 #include "torch/lazy/splice.h"
 
 #include <ATen/ops/scalar_tensor.h>
-
 #include <ATen/ops/zeros.h>
 
 #include <mutex>
@@ -9,8 +8,8 @@
 
 #include "core/hash.h"
 #include "torch/group.h"
-#include "torch/lazy/mesh.h"
 #include "torch/host/host_calls.h"
+#include "torch/lazy/mesh.h"
 #include "torch/lazy/order.h"
 #include "torch/profiling.h"
 #include "xla/lowering/lower.h"

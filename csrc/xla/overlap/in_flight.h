@@ -27,8 +27,8 @@ class InFlight {
   // If so, no other call's failure can concern a call that runs whole.
   bool idle() const { return idle_; }
 
-  // Returns the call's ticket. Throws CommError if the graph has failed, after which the caller must
-  // call Fail.
+  // Returns the call's ticket. Throws CommError if the graph has failed, after which the caller
+  // must call Fail.
   int64_t Start(std::shared_ptr<comm::Communicator> group, std::shared_ptr<const comm::Plan> plan,
                 std::vector<std::byte*> buffers);
 

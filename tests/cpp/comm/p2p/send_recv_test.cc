@@ -165,8 +165,8 @@ TEST_P(SendRecv, ASendToARankThatHasLeftFails) {
 TEST_P(SendRecv, LeavingEndsAWaitingReceiveAndFailsNobodyElse) {
   Bytes buffer(small_.size());
   const auto receive = Post(0, 1, 0, buffer);
-  const auto errors = InParallel(
-      2, [&](int thread) { thread == 0 ? receive.Wait() : cluster_[0].Leave(); });
+  const auto errors =
+      InParallel(2, [&](int thread) { thread == 0 ? receive.Wait() : cluster_[0].Leave(); });
   EXPECT_EQ(errors[0], "group 'test' was destroyed");
   Send(1, 2, 0, small_);
   EXPECT_TRUE(Receives(2, 1, 0, small_));
@@ -225,6 +225,12 @@ TEST_P(SendRecv, MessagesWithOtherTagsDoNotPutOffTheTimeout) {
   });
   EXPECT_CONTAINS(errors[1], "timed out after 100 ms");
   EXPECT_CONTAINS(errors[0], "timed out after 100 ms") << "the sender must still be at it";
+}
+
+TEST_P(SendRecv, EarlierMessagesWithOtherTagsDoNotBringOnTheTimeout) {
+  cluster_[1].set_timeout(std::chrono::seconds(5));  // less than the steady clock's reading
+  for (int tag = 9; tag >= 0; --tag) Send(0, 1, tag, small_);
+  for (int tag = 0; tag <= 9; ++tag) EXPECT_TRUE(Receives(1, 0, tag, small_));
 }
 
 TEST_P(SendRecv, AReceiveFailsOnlyWhenNobodyIsLeftToSend) {

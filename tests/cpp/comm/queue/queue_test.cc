@@ -16,7 +16,9 @@ using comm::ChannelId;
 using comm::Communicator;
 using Numbers = std::vector<int32_t>;
 
-std::span<std::byte> BytesOf(Numbers& numbers) { return std::as_writable_bytes(std::span(numbers)); }
+std::span<std::byte> BytesOf(Numbers& numbers) {
+  return std::as_writable_bytes(std::span(numbers));
+}
 
 TensorSpec SpecOf(const Numbers& numbers) { return {DType::kS32, {std::ssize(numbers)}}; }
 
@@ -27,20 +29,23 @@ Submitted Sum(Communicator& rank, Numbers& numbers) {
 
 Submitted Send(Communicator& rank, Numbers& numbers, int tag = 0) {
   const GroupRank peer = 1 - rank.group().rank;
-  const Call call{.kind = Kind::kSend, .size = 2, .peer = peer, .tag = tag, .inputs = {SpecOf(numbers)}};
+  const Call call{
+      .kind = Kind::kSend, .size = 2, .peer = peer, .tag = tag, .inputs = {SpecOf(numbers)}};
   return {rank, call, {BytesOf(numbers)}};
 }
 
 Submitted Receive(Communicator& rank, Numbers& numbers, int tag = 0) {
   const GroupRank peer = 1 - rank.group().rank;
-  const Call call{.kind = Kind::kRecv, .size = 2, .peer = peer, .tag = tag, .like = {SpecOf(numbers)}};
+  const Call call{
+      .kind = Kind::kRecv, .size = 2, .peer = peer, .tag = tag, .like = {SpecOf(numbers)}};
   return {rank, call, {BytesOf(numbers)}};
 }
 
 // Waits without making any progress.
 bool EndsByItself(const Submitted& request) {
   const auto deadline = comm::Clock::now() + kLongTimeout;
-  while (!request.has_ended() && comm::Clock::now() < deadline) std::this_thread::sleep_for(Timeout(1));
+  while (!request.has_ended() && comm::Clock::now() < deadline)
+    std::this_thread::sleep_for(Timeout(1));
   return request.has_ended();
 }
 
@@ -117,7 +122,8 @@ TEST_P(Requests, ManyReceivesMatchByTagInReverse) {
   constexpr int kTags = 3000;
   std::vector<Numbers> received(kTags, Numbers(1));
   std::vector<Submitted> receives;
-  for (int tag = 0; tag < kTags; tag += 2) receives.push_back(Receive(cluster_[1], received[tag], tag));
+  for (int tag = 0; tag < kTags; tag += 2)
+    receives.push_back(Receive(cluster_[1], received[tag], tag));
   for (int tag = kTags - 1; tag >= 0; --tag) {
     Numbers message{tag};
     Send(cluster_[0], message, tag);
