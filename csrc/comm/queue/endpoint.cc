@@ -105,6 +105,7 @@ bool Endpoint::Collect(Requests& over) {
     receiver_.TakeAll(over);
     for (size_t i = first_failed; i < over.size(); ++i) Fail(*over[i], cause.value_or(""));
   }
+  if (cause && !monitor_.has_left()) NoteFailure(monitor_.Report());
   return moved || over.size() != first;
 }
 
