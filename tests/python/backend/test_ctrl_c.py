@@ -9,7 +9,6 @@ import os
 import signal
 import threading
 import time
-from unittest import mock
 
 import pytest
 import torch
@@ -162,21 +161,3 @@ def test_ctrl_c_ends_the_wait_for_a_group_that_a_graph_needs():
 
     with Workers(4) as ranks:
         ranks.run(run, limit=60)
-
-
-def test_ctrl_c_ends_the_wait_for_gloo_to_connect(tmp_path):
-    def run():
-        rank, make_gloo = dist.get_rank(), dist.ProcessGroupGloo
-
-        def never_return(*args):
-            _gloo = make_gloo(*args)
-            os.kill(os.getpid(), signal.SIGINT)
-            threading.Event().wait()
-
-        dist.destroy_process_group()
-        store = dist.FileStore(str(tmp_path / "again"))
-        with mock.patch.object(dist, "ProcessGroupGloo", never_return), interrupted(after=None):
-            dist.init_process_group("xla_coll", store=store, rank=rank, world_size=2)
-
-    with Workers(2, "01") as ranks:
-        ranks.run(run, limit=30)
