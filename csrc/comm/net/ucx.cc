@@ -42,7 +42,7 @@ struct Loaded {
 
 // Other hosts learn of this process's death when its connections close, and a connection stays open
 // while any child holds its socket. UCX neither says which sockets it has, nor closes them on exec.
-Loaded& ThisProcess() {
+Loaded& LoadedHere() {
   static Loaded* loaded = [] {
     pthread_atfork([] { loaded->sockets_mutex.lock(); }, [] { loaded->sockets_mutex.unlock(); },
                    [] {
@@ -55,8 +55,8 @@ Loaded& ThisProcess() {
 }
 
 template <typename Open>
-int Track(const Open& open) {
-  Loaded& loaded = ThisProcess();
+int Tracked(const Open& open) {
+  Loaded& loaded = LoadedHere();
   const std::lock_guard lock(loaded.sockets_mutex);
   const int socket = open(loaded);
   if (socket >= 0) loaded.sockets.insert(socket);
@@ -64,15 +64,15 @@ int Track(const Open& open) {
 }
 
 int TrackedSocket(int domain, int type, int protocol) {
-  return Track([&](Loaded& own) { return own.socket(domain, type | SOCK_CLOEXEC, protocol); });
+  return Tracked([&](Loaded& own) { return own.socket(domain, type | SOCK_CLOEXEC, protocol); });
 }
 
 int TrackedAccept(int listener, sockaddr* address, socklen_t* size) {
-  return Track([&](Loaded& own) { return own.accept4(listener, address, size, SOCK_CLOEXEC); });
+  return Tracked([&](Loaded& own) { return own.accept4(listener, address, size, SOCK_CLOEXEC); });
 }
 
 int TrackedClose(int descriptor) {
-  Loaded& loaded = ThisProcess();
+  Loaded& loaded = LoadedHere();
   const std::lock_guard lock(loaded.sockets_mutex);
   loaded.sockets.erase(descriptor);
   return loaded.close(descriptor);
@@ -83,7 +83,7 @@ int TrackedClose(int descriptor) {
 int ScanInterfaces(const char* /*folder*/, dirent*** entries, void* /*filter*/, void* /*order*/) {
   const std::unique_ptr<struct if_nameindex, decltype(&if_freenameindex)> all(if_nameindex(),
                                                                               if_freenameindex);
-  const auto allocate = ThisProcess().calloc;
+  const auto allocate = LoadedHere().calloc;
   int count = 0;
   while (all && all.get()[count].if_name != nullptr) ++count;
   *entries = static_cast<dirent**>(allocate(count, sizeof(dirent*)));
@@ -151,14 +151,14 @@ void* OpenCLibrary() {
 }  // namespace
 
 const Ucx& Ucx::Load(const UcxChoice& choice) {
-  Loaded& loaded = ThisProcess();
+  Loaded& loaded = LoadedHere();
   const std::lock_guard lock(loaded.mutex);
   if (loaded.ucx == nullptr) loaded.ucx = new Ucx(choice);
   return *loaded.ucx;
 }
 
 Ucx::Ucx(const UcxChoice& choice) {
-  Loaded& loaded = ThisProcess();
+  Loaded& loaded = LoadedHere();
   void* libc = OpenCLibrary();
   Lmid_t space = 0;
   dlinfo(libc, RTLD_DI_LMID, &space);
@@ -227,6 +227,6 @@ void Ucx::PrepareThread() const {
   prepared = this;
 }
 
-bool Ucx::IsInherited() const { return ThisProcess().ucx != this; }
+bool Ucx::IsInherited() const { return LoadedHere().ucx != this; }
 
 }  // namespace xla_coll::comm
