@@ -1,6 +1,5 @@
 #include "comm/bootstrap/rendezvous.h"
 
-#include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 
@@ -9,6 +8,7 @@
 #include <sstream>
 
 #include "comm/bootstrap/local_socket.h"
+#include "comm/process/per_process.h"
 #include "comm/shm/segment.h"
 
 namespace xla_coll::comm {
@@ -40,12 +40,9 @@ std::shared_ptr<Network> SharedNetwork(const GroupInfo& group, const WireOptions
     std::mutex mutex;
     std::map<std::pair<GlobalRank, std::string>, std::weak_ptr<Network>> all;
   };
-  static Networks* networks = [] {
-    pthread_atfork(nullptr, nullptr, [] { networks = new Networks; });
-    return new Networks;
-  }();
-  const std::lock_guard lock(networks->mutex);
-  std::weak_ptr<Network>& known = networks->all[{group.members[group.rank], options.interfaces}];
+  auto& networks = PerProcess<Networks>([] { return new Networks; });
+  const std::lock_guard lock(networks.mutex);
+  std::weak_ptr<Network>& known = networks.all[{group.members[group.rank], options.interfaces}];
   std::shared_ptr<Network> network = known.lock();
   if (network && !network->HasLostAnyPeer()) return network;
   RequireDescriptors(group.size() + 3 * kSpareDescriptors);

@@ -1,7 +1,5 @@
 #include "comm/diagnostics/recorder.h"
 
-#include <pthread.h>
-
 #include <array>
 #include <filesystem>
 #include <fstream>
@@ -9,6 +7,7 @@
 #include <map>
 
 #include "comm/diagnostics/planned_faults.h"
+#include "comm/process/per_process.h"
 #include "core/error.h"
 
 namespace xla_coll::comm {
@@ -35,12 +34,7 @@ std::string Id(uint64_t value) { return Cat('"', std::hex, value, '"'); }
 }  // namespace
 
 Recorder& Recorder::Get() {
-  // Never freed: XLA's threads may outlive static objects.
-  static Recorder* recorder = [] {
-    pthread_atfork(nullptr, nullptr, [] { recorder = new Recorder; });
-    return new Recorder;
-  }();
-  return *recorder;
+  return PerProcess<Recorder>([] { return new Recorder; });
 }
 
 void Recorder::Configure(GlobalRank rank, int world_size, std::string directory) {

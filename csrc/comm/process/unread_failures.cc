@@ -1,13 +1,13 @@
 #include "comm/process/unread_failures.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <mutex>
 #include <string>
+
+#include "comm/process/per_process.h"
 
 namespace xla_coll::comm {
 namespace {
@@ -18,12 +18,7 @@ struct Failures {
 };
 
 Failures& Get() {
-  // Never freed: XLA's threads may outlive static objects.
-  static Failures* failures = [] {
-    pthread_atfork(nullptr, nullptr, [] { failures = new Failures; });
-    return new Failures;
-  }();
-  return *failures;
+  return PerProcess<Failures>([] { return new Failures; });
 }
 
 std::string FirstLine(std::string_view text) {

@@ -1,13 +1,13 @@
 #include "comm/shm/peer_heaps.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <thread>
 
+#include "comm/process/per_process.h"
 #include "comm/tuning.h"
 
 namespace xla_coll::comm {
@@ -46,12 +46,7 @@ PeerHeaps::View MapHeap(const HeapName& name) {
 }  // namespace
 
 PeerHeaps& PeerHeaps::Get() {
-  // Never freed: its thread may outlive static objects.
-  static PeerHeaps* heaps = [] {
-    pthread_atfork(nullptr, nullptr, [] { heaps = new PeerHeaps; });
-    return new PeerHeaps;
-  }();
-  return *heaps;
+  return PerProcess<PeerHeaps>([] { return new PeerHeaps; });
 }
 
 PeerHeaps::View PeerHeaps::Find(const HeapName& name) {

@@ -1,10 +1,9 @@
 #include "xla/pjrt/bare_groups.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <mutex>
 
+#include "comm/process/per_process.h"
 #include "comm/registry.h"
 
 namespace xla_coll::pjrt {
@@ -18,11 +17,7 @@ struct Needed {
   std::map<std::string, int> executables;
 
   static Needed& Get() {
-    static Needed* needed = [] {  // never freed: XLA's threads may outlive static objects
-      pthread_atfork(nullptr, nullptr, [] { needed = new Needed; });
-      return new Needed;
-    }();
-    return *needed;
+    return comm::PerProcess<Needed>([] { return new Needed; });
   }
 };
 
