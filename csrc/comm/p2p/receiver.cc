@@ -39,13 +39,15 @@ void Receiver::Post(Request& receive) {
 
 bool Receiver::Progress(std::vector<Request*>& over) {
   const std::lock_guard lock(mutex_);
-  if (is_closed_) return false;
+  // It stays closed if this throws: another thread may come before TakeAll.
+  if (std::exchange(is_closed_, true)) return false;
   bool moved = has_new_ && MatchNewReceives(over);
   for (GroupRank source = 0; source < group_.size(); ++source) {
     if (inboxes_[source].receive != nullptr || for_each_[source] != 0 || for_any_ != 0) {
       moved |= ProgressFrom(source, over);
     }
   }
+  is_closed_ = false;
   return moved;
 }
 
