@@ -74,7 +74,7 @@ bool Receiver::MatchNewReceives(std::vector<Request*>& over) {
     if (const auto early = FirstUnexpected(*receive); early != unexpected_.end()) {
       Complete(*receive, early->second);
       unexpected_.erase(early);
-      over.push_back(receive);
+      receive->MarkDone(over);
     } else {
       const GroupRank source = receive->plan().call.peer;
       posted_.emplace(Key(source, TagOf(*receive), ++count_), receive);
@@ -153,7 +153,7 @@ bool Receiver::ProgressFrom(GroupRank source, std::vector<Request*>& over) {
       unexpected_.emplace(key, std::move(message));
     }
   }
-  if (inbox.receive != nullptr) over.push_back(inbox.receive);
+  if (inbox.receive != nullptr) inbox.receive->MarkDone(over);
   inbox = {};
   return true;
 }

@@ -60,10 +60,10 @@ void Sender::TakeDelivered(std::vector<Request*>& over) {
   if (session == nullptr) return;
   const std::lock_guard lock(mutex_);
   for (auto& [peer, sends] : unconfirmed_) {
-    // A peer may take the message, and end before its receipt is out.
+    // A peer may take the message, and leave before its receipt is out.
     while (!sends.empty() && (session->Delivered(peer, channel_) >= sends.front()->message_end_ ||
-                              session->HasLeft(peer))) {
-      over.push_back(sends.front());
+                              session->HasSaidFarewell(peer))) {
+      sends.front()->MarkDone(over);
       sends.pop_front();
     }
   }

@@ -32,23 +32,37 @@ Track& Queue::TrackOf(const Request& request) {
   return tracks_[kind == Kind::kSend ? kSends : kReceives];
 }
 
-void Queue::Enqueue(Request& request) {
-  if (is_closed_) throw CommError(group_.DestroyedMessage());
+// For a callback that has its turn, all collectives that are queued come later.
+uint64_t Queue::LastConflict(const Request& request) {
+  return HasTurn() ? 0 : tracks_[kCollectives].LastConflict(request);
+}
+
+void Queue::Enqueue(Request& request, Lock& lock) {
   Track& own = TrackOf(request);
-  const bool has_turn = HasTurn();  // then all collectives that are queued come later
-  if (has_turn && &own == &tracks_[kCollectives]) return own.PushFront(request);
-  for (size_t sort = has_turn ? kSends : kCollectives; sort < kSorts; ++sort) {
-    if (&tracks_[sort] == &own && !request.may_overlap_) continue;
-    request.after_.at(sort) = tracks_[sort].LastConflict(request);
+  Track& collectives = tracks_[kCollectives];
+  if (&own != &collectives) {
+    // It waits outside its track, where it would hold up the messages of an earlier callback.
+    if (const uint64_t ticket = LastConflict(request)) {
+      DriveUntil(collectives, lock, kForever, [&] { return collectives.HasPassed(ticket); });
+    }
+  } else if (request.may_overlap_) {
+    request.after_ = LastConflict(request);
   }
-  own.PushBack(request);
+  if (is_closed_) throw CommError(group_.DestroyedMessage());
+  &own == &collectives&& HasTurn() ? own.PushFront(request) : own.PushBack(request);
+}
+
+bool Queue::HoldsUp(const Request& message) {
+  const std::lock_guard lock(mutex_);
+  return TrackOf(message).front() != nullptr ||
+         !tracks_[kCollectives].HasPassed(LastConflict(message));
 }
 
 void Queue::Submit(const std::shared_ptr<Request>& request) {
   progress_.Start();
   request->may_overlap_ = endpoint_.MayOverlap(*request);
   Lock lock(mutex_);
-  Enqueue(*request);
+  Enqueue(*request, lock);
   Track& track = TrackOf(*request);
   if (request->ticket_ == 0) {
     DriveUntil(track, lock, kForever, [&] { return request->has_ended(); });
@@ -57,14 +71,13 @@ void Queue::Submit(const std::shared_ptr<Request>& request) {
   request->owner_ = request;
   last_submitted_.at(&track - tracks_.data()) = request->ticket_;
   const Summary& summary = request->plan().summary;
-  if (summary.kind == Kind::kSend) {
+  if (IsPointToPoint(summary.kind)) {
     DriveUntil(track, lock, kForever, [&] { return request->has_started(); });
   } else if (request->may_overlap_) {
     if (CanDrive(track) && track.front()->may_overlap_) Drive(track, lock, kAtOnce);
-  } else if (track.front() == request.get() && CanDrive(track)) {
-    // Starting these takes less time than leaving that to another thread.
-    const bool is_quick = summary.kind == Kind::kRecv || summary.bytes <= tuning::kEagerBytes;
-    if (is_quick) Drive(track, lock, kAtOnce);
+  } else if (summary.bytes <= tuning::kEagerBytes && track.front() == request.get() &&
+             CanDrive(track)) {
+    Drive(track, lock, kAtOnce);  // which takes less time than leaving it to another thread
   }
   if (request->has_ended()) return HandOver();
   if (summary.kind == Kind::kSend) Watch(request);
@@ -73,7 +86,7 @@ void Queue::Submit(const std::shared_ptr<Request>& request) {
 
 void Queue::Run(Request& request) {
   Lock lock(mutex_);
-  Enqueue(request);
+  Enqueue(request, lock);
   DriveUntil(TrackOf(request), lock, kForever, [&] { return request.has_started(); });
   lock.unlock();
   if (!request.has_ended()) AwaitOpen(request, request.activity().timeout);
@@ -82,8 +95,7 @@ void Queue::Run(Request& request) {
 
 bool Queue::Wait(Request& request, std::optional<Request::Timeout> limit) {
   if (request.has_ended()) return true;
-  const bool is_receive = request.plan().call.kind == Kind::kRecv;
-  const Clock::time_point until = limit && !is_receive ? Later(*limit) : kForever;
+  const Clock::time_point until = limit ? Later(*limit) : kForever;
   Lock lock(mutex_);
   if (!DriveUntil(TrackOf(request), lock, until, [&] { return request.has_started(); }))
     return false;
@@ -101,12 +113,23 @@ bool Queue::Test(const std::shared_ptr<Request>& request) {
     Drive(track, lock, kAtOnce);
     HandOver();
   }
-  if (request->plan().call.kind == Kind::kRecv) Watch(request);
+  if (request->first_tested_ == Clock::time_point()) request->first_tested_ = Clock::now();
+  const Clock::time_point first_tested = request->first_tested_;
   lock.unlock();
-  const bool had_failed = monitor_.failed();
-  while (request->has_started() && !request->has_ended() && Collect()) {
+  if (!request->has_started()) return false;
+  while (request->is_open() && Collect()) {
   }
-  if (had_failed && request->has_started()) Wait(*request);
+  if (request->is_open() && request->plan().call.kind == Kind::kRecv) {
+    Until wait(Signal::kOwn, request->activity(), PeerOf(*request),
+               [&] { return Collect() || !request->is_open(); });
+    wait.StartClock(first_tested);
+    try {
+      monitor_.WatchIfDue(wait);
+    } catch (const CommError& error) {
+      monitor_.Abort(request->activity(), error.what());
+      Collect();
+    }
+  }
   return request->has_ended();
 }
 
@@ -140,10 +163,11 @@ uint64_t Queue::ThenInTurn(Callback callback) {
   return last_submitted_[kCollectives] = turn->ticket_;
 }
 
-void Queue::AwaitTurn(uint64_t ticket) {
+bool Queue::AwaitTurn(uint64_t ticket, bool waits) {
   Lock lock(mutex_);
   Track& track = tracks_[kCollectives];
-  DriveUntil(track, lock, kForever, [&] { return track.HasPassed(ticket); });
+  return DriveUntil(track, lock, waits ? kForever : Clock::now(),
+                    [&] { return track.HasPassed(ticket); });
 }
 
 bool Queue::IsIdle() {
@@ -154,15 +178,7 @@ bool Queue::IsIdle() {
 bool Queue::CanDrive(const Track& track) const {
   const Request* front = track.front();
   if (front == nullptr || track.is_driven) return false;
-  if (&track == &tracks_[kCollectives] && turn_ != 0) return HasTurn() && front->ticket_ == 0;
-  return IsUnblocked(*front);
-}
-
-bool Queue::IsUnblocked(const Request& request) const {
-  for (size_t sort = 0; sort < kSorts; ++sort) {
-    if (!tracks_[sort].HasPassed(request.after_.at(sort))) return false;
-  }
-  return true;
+  return &track != &tracks_[kCollectives] || turn_ == 0 || (HasTurn() && front->ticket_ == 0);
 }
 
 bool Queue::StartAhead(Track& track, Lock& lock) {
@@ -171,7 +187,7 @@ bool Queue::StartAhead(Track& track, Lock& lock) {
   const size_t before = track.ahead.size();
   while (track.ahead.size() + 1 < tuning::kCells) {
     Request* next = track.FirstUnstarted();
-    if (next == nullptr || !next->may_overlap_ || !IsUnblocked(*next)) break;
+    if (next == nullptr || !next->may_overlap_ || !track.HasPassed(next->after_)) break;
     lock.unlock();
     if (!track.task) track.task = endpoint_.StartAhead(front);
     track.ahead.push_back(endpoint_.StartAhead(*next));
@@ -198,6 +214,7 @@ bool Queue::Drive(Track& track, Lock& lock, Clock::time_point until) {
     ++open_;
     if (request.owner_) progress_.Announce(*this, Urgency::kSoon);
     endpoint_.Open(request);
+    if (collectors_ != 0) monitor_.NotifyOwn();  // its message may be there already
   }
   track.is_driven = false;
   if (sleepers_ != 0) changed_.notify_all();
@@ -328,7 +345,7 @@ void Queue::AwaitOpen(Request& request, std::optional<Request::Timeout> timeout)
   Activity activity = request.activity();
   activity.timeout = timeout;
   Until wait(Signal::kOwn, activity, PeerOf(request),
-             [&] { return request.has_ended() || Collect() || request.has_ended(); });
+             [&] { return !request.is_open() || Collect() || !request.is_open(); });
   ++collectors_;
   while (!request.has_ended()) {
     try {

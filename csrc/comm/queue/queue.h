@@ -1,9 +1,9 @@
 // The order of the calls of one group and channel, and the one way to make them.
 //
 // Collectives run one at a time, in the order in which they were submitted. So do sends, and so do
-// receives, until they are open and need only their peer. A call of one sort also waits for the
-// earlier ones of the other sorts that use its memory. Between hosts, small collectives start
-// without waiting for each other, unless they share memory, and still end in order.
+// receives, until they are open and need only their peer. Those two first wait for the earlier
+// collectives that use their memory. Between hosts, small collectives start without waiting for
+// each other, unless they share memory, and still end in order.
 //
 // Whoever waits for a request advances it, and those before it. The progress thread advances the
 // rest. Any thread may call.
@@ -25,8 +25,8 @@ class Queue final : ProgressThread::Client {
   Queue(const std::shared_ptr<const GroupInfo>& group, const Segment& segment, Monitor& monitor,
         ChannelId id);
 
-  // Keeps the request until it has ended. A send has let go of its memory on return, and so may
-  // wait for earlier calls. Throws CommError if the group was left.
+  // Keeps the request until it has ended. A send or a receive has started on return, and a send has
+  // let go of its memory. Throws CommError if the group was left.
   void Submit(const std::shared_ptr<Request>& request);
   // Submits the request and waits for it. On an idle queue that runs it on this thread, with no
   // allocation. Throws CommError if it fails.
@@ -45,11 +45,13 @@ class Queue final : ProgressThread::Client {
   // have if the caller made them now. The turn ends early if the callback waits for a later call.
   // Returns a ticket for AwaitTurn.
   uint64_t ThenInTurn(Callback callback);
-  // Returns once that callback has got its turn.
-  void AwaitTurn(uint64_t ticket);
+  // Returns whether that callback has got its turn.
+  bool AwaitTurn(uint64_t ticket, bool waits);
 
   // Whether no request waits for its turn, or is having it.
   bool IsIdle();
+  // Whether a send or a receive would have to wait for earlier calls before it could start.
+  bool HoldsUp(const Request& message);
   // Waits for all that was submitted, but for receives and for what other threads are running.
   void Flush();
   // Once the group was left: ends all requests, and waits for their callbacks.
@@ -67,8 +69,8 @@ class Queue final : ProgressThread::Client {
 
   // These need the lock. Those that take it release it meanwhile.
   Track& TrackOf(const Request& request);
-  void Enqueue(Request& request);
-  bool IsUnblocked(const Request& request) const;
+  uint64_t LastConflict(const Request& request);
+  void Enqueue(Request& request, Lock& lock);
   bool CanDrive(const Track& track) const;
   // Advances the request in front, and returns whether it moved.
   bool Drive(Track& track, Lock& lock, Clock::time_point until);

@@ -2,11 +2,11 @@
 // call's memory alive and to copy around it.
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "comm/algorithms/plan.h"
 #include "comm/progress/callback_threads.h"
@@ -32,6 +32,7 @@ class Request {
   const Activity& activity() const { return activity_; }
 
   bool has_started() const { return stage_ != Stage::kQueued; }
+  bool is_open() const { return stage_ == Stage::kOpen; }
   bool has_ended() const { return stage_ == Stage::kEnded; }
   // These two are known once it has ended. The source is that of a receive.
   const std::optional<std::string>& failure() const { return failure_; }
@@ -47,8 +48,14 @@ class Request {
   friend class Receiver;
   friend class Sender;
 
-  // A send or a receive is open once it has had its turn, and only needs its peer.
-  enum class Stage : uint8_t { kQueued, kOpen, kEnded };
+  // A send or a receive is open once it has had its turn, and only needs its peer. It is done
+  // once it no longer does, while the thread that found that out has yet to end it.
+  enum class Stage : uint8_t { kQueued, kOpen, kDone, kEnded };
+
+  void MarkDone(std::vector<Request*>& over) {
+    over.push_back(this);
+    stage_ = Stage::kDone;
+  }
 
   // Whichever thread makes progress calls these, so they must not wait for anything.
   virtual void Prepare() {}  // when the calls before it no longer use its memory
@@ -67,8 +74,9 @@ class Request {
   std::atomic<Stage> stage_ = Stage::kQueued;
 
   // The queue's lock guards the rest.
-  uint64_t ticket_ = 0;              // its place in its track, from 1; 0 if it went first
-  std::array<uint64_t, 3> after_{};  // for each track, the last ticket there that it must follow
+  uint64_t ticket_ = 0;  // its place in its track, from 1; 0 if it went first
+  uint64_t after_ = 0;   // if it may overlap, the last ticket that it must follow
+  Clock::time_point first_tested_;
   bool is_watched_ = false;
   bool may_overlap_ = false;
   std::shared_ptr<Request> owner_;  // itself, until it ends, unless its caller waits for that

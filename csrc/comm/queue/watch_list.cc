@@ -2,8 +2,8 @@
 
 namespace xla_coll::comm {
 
-WatchList::Entry::Entry(const std::shared_ptr<Request>& watched)
-    : Wait(Signal::kOwn, watched->activity(), PeerOf(*watched)), request(watched) {
+WatchList::Entry::Entry(const std::shared_ptr<Request>& open)
+    : Wait(Signal::kOwn, open->activity(), PeerOf(*open)), request(open) {
   StartClock();
 }
 
@@ -46,7 +46,8 @@ bool WatchList::Check(Monitor& monitor, const std::function<bool()>& collect) {
 bool WatchList::Check(Entry& entry, Monitor& monitor, const std::function<bool()>& collect) {
   const std::shared_ptr<Request> request = entry.request.lock();
   if (!request || request->has_ended()) return false;
-  if (!request->has_started()) return true;
+  if (!request->is_open()) return true;
+  entry.watched = request.get();
   entry.collect = &collect;
   try {
     monitor.WatchIfDue(entry);

@@ -32,10 +32,12 @@ class WatchList {
  private:
   class Entry final : public Wait {
    public:
-    explicit Entry(const std::shared_ptr<Request>& watched);
-    bool IsOver() override { return (*collect)(); }
+    explicit Entry(const std::shared_ptr<Request>& open);
+    bool IsOver() override { return (*collect)() || !watched->is_open(); }
 
     std::weak_ptr<Request> request;
+    // During a check.
+    const Request* watched = nullptr;
     const std::function<bool()>* collect = nullptr;
   };
 

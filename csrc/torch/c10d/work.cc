@@ -76,8 +76,8 @@ class HostWork final : public ResultWork {
                                               " ms; the collective is still running"));
       }
       if (!has_future_ || future_->completed()) return;
-      HostCalls(*group_).AwaitTurn(turn_);
-      future_->wait();
+      // The future may follow later calls, which a wait with a limit is not for.
+      if (HostCalls(*group_).AwaitTurn(turn_, !limit)) future_->wait();
     });
     if (const auto& failure = call_->failure()) throw GroupFailure(*failure);
     return ResultWork::wait(timeout);

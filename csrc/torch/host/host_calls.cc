@@ -5,9 +5,10 @@
 
 namespace xla_coll::pytorch {
 
-// A send never waits for its peer, but always for the calls before it.
+// A send never waits for its peer. But like a receive, it may wait for the calls before it.
 void HostCalls::BeforeStarting(const HostCall& call, bool waits) {
-  if (call.kind() == Kind::kSend ? !queue_.IsIdle() : waits) LaunchLazyCollectives();
+  const bool needs_peers = waits && call.kind() != Kind::kSend;
+  if (needs_peers || (IsPointToPoint(call.kind()) && queue_.HoldsUp(call))) LaunchLazyCollectives();
 }
 
 void HostCalls::Run(HostCall& call) {
@@ -40,9 +41,9 @@ uint64_t HostCalls::Then(const std::shared_ptr<HostCall>& call, comm::Callback c
   return 0;
 }
 
-void HostCalls::AwaitTurn(uint64_t ticket) {
+bool HostCalls::AwaitTurn(uint64_t ticket, bool waits) {
   LaunchLazyCollectives();
-  queue_.AwaitTurn(ticket);
+  return queue_.AwaitTurn(ticket, waits);
 }
 
 void HostCalls::Flush() {

@@ -26,7 +26,7 @@ class HostCalls {
   // Runs `callback` once the call has ended: for a collective, in a turn of its own. Returns a
   // ticket for AwaitTurn.
   uint64_t Then(const std::shared_ptr<HostCall>& call, comm::Callback callback);
-  void AwaitTurn(uint64_t ticket);
+  bool AwaitTurn(uint64_t ticket, bool waits);
   // Waits for what is queued, unless nothing is.
   void Flush();
 

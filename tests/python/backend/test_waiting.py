@@ -286,3 +286,47 @@ def test_an_xla_receive_does_not_outlive_its_group(tmp_path):
 
     with Workers(2) as ranks:
         ranks.run(run)
+
+
+def test_a_wait_with_a_limit_is_not_for_the_later_calls_that_its_future_follows(workers):
+    def run():
+        first, second = torch.ones(1), torch.ones(1)
+        if dist.get_rank() == 1:
+            dist.recv(torch.empty(1), 0)
+            dist.all_reduce(first)
+            dist.recv(torch.empty(1), 0)
+            dist.all_reduce(second)
+        else:
+            work, later = (dist.all_reduce(each, async_op=True) for each in (first, second))
+            future = work.get_future()
+            dist.send(torch.ones(1), 1)
+            work.wait(timedelta(seconds=60))
+            dist.send(torch.ones(1), 1)
+            future.wait()
+            later.wait()
+        return first.item(), second.item()
+
+    assert workers(2).run(run) == [(2, 2)] * 2
+
+
+@pytest.mark.parametrize("hosts", [None, "011"])
+def test_a_receive_that_is_still_being_copied_survives_its_senders_leaving(workers, hosts):
+    def run():
+        group, side = dist.new_group(), 3072
+        if dist.get_rank() == 1:
+            dist.send(torch.ones(side, side), 0, group)
+            dist.destroy_process_group(group)
+            return None
+        received = torch.zeros(1)
+        if dist.get_rank() == 0:
+            strided = torch.empty(side, side).t()
+            work = dist.irecv(strided, 1, group)
+            work.get_future()
+            work.wait()
+            dist.send(strided[-1, -1:].clone(), 2, group)
+        else:
+            dist.recv(received, 0, group)
+        dist.destroy_process_group(group)
+        return received.item()
+
+    assert workers(3, hosts).run(run) == [0, None, 1]

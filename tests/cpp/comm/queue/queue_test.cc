@@ -152,6 +152,36 @@ TEST_P(Requests, TheCallsOfACallbackGoBeforeLaterOnes) {
   });
 }
 
+TEST_P(Requests, ASendThatWaitsForALaterCollectiveLeavesACallbackItsTurn) {
+  cluster_.Run([](Communicator& rank, GroupRank index) {
+    Numbers message(1), inner(1, 100), later(1, 10);
+    const auto callback = [&] {
+      if (index == 1) std::this_thread::sleep_for(Timeout(50));
+      Send(rank, message, 1).Wait();
+      Sum(rank, inner).Wait();
+    };
+    if (index == 0) callback();
+    if (index == 1) rank.queue(ChannelId::kHost).ThenInTurn(callback);
+    const Submitted sum = Sum(rank, later);
+    Send(rank, later, 2).Wait();
+    sum.Wait();
+    EXPECT_EQ(inner[0], 200);
+    EXPECT_EQ(later[0], 20);
+  });
+}
+
+TEST_P(Requests, AReceiveThatIsNoLongerPolledHasNoDeadline) {
+  cluster_[0].set_timeout(Timeout(50));
+  Numbers message{7}, received{0};
+  const Submitted receive = Receive(cluster_[0], received);
+  EXPECT_FALSE(receive.Test());
+  std::this_thread::sleep_for(Timeout(200));
+  cluster_[0].set_timeout(kLongTimeout);
+  Send(cluster_[1], message).Wait();
+  receive.Wait();
+  EXPECT_EQ(received, message);
+}
+
 TEST_P(Requests, ACallbackThatHoldsUpTheQueueFailsTheGroup) {
   cluster_[0].set_timeout(Timeout(100));
   std::promise<void> released;
