@@ -222,3 +222,14 @@ def test_a_wire_that_cannot_start_is_explained_on_every_rank(env, message, tmp_p
         for rank in range(2):
             ranks.start(run, rank, ranks=[rank])
         ranks.results()
+
+
+def test_a_first_send_to_a_rank_that_has_died_raises():
+    def send():
+        with pytest.raises(dist.DistBackendError, match="rank 2 died"):
+            dist.send(torch.ones(1), 2)
+
+    with linked("001") as ranks:
+        ranks.processes[2].kill()
+        ranks.processes[2].wait()
+        ranks.run(send, ranks=[1])
