@@ -44,7 +44,7 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
 def install() -> None:
     _extend_monitored_barrier()
     _extend_set_pg_timeout()
-    _extend_sequence_numbers()
+    _extend_custom_groups()
     _choose_backends()
 
 
@@ -77,28 +77,34 @@ def _choose_backends() -> None:
 def _complete(group: dist.ProcessGroup, ours: _C.Backend, others: dict[str, str]) -> None:
     """Gives our backend those of its devices that have none, and the group its type."""
     types = dist.ProcessGroup.BackendType
-    has_gloo = dist.Backend.GLOO in others.values()
-    # A group has one backend of each type, and takes its name from the default one.
-    own_type = types.GLOO if ours.replaces_gloo and not has_gloo else types.CUSTOM
     served = {device.type: group._get_backend(device) for device in group._device_types}
     registered = next(each for each in served.values() if _unwrapped(each) is ours)
     for device in _backend.DEVICES:
         if served.get(device, registered) is registered:
-            group._register_backend(torch.device(device), own_type, registered)
+            group._register_backend(torch.device(device), types.CUSTOM, registered)
     if dist.Backend.NCCL not in others.values():
-        group._set_default_backend(types.GLOO if has_gloo else own_type)
+        # Never Gloo's type for ours: DDP would cast the backend to Gloo's class, unchecked.
+        has_gloo = dist.Backend.GLOO in others.values()
+        group._set_default_backend(types.GLOO if has_gloo else types.CUSTOM)
 
 
-def _extend_sequence_numbers() -> None:
+def _extend_custom_groups() -> None:
+    """A group knows nothing of a default backend from outside PyTorch, but that it is "custom"."""
     group_class: Any = dist.ProcessGroup
-    builtin_only = group_class._get_sequence_number_for_group
+    type_name, builtin_only = group_class.name, group_class._get_sequence_number_for_group
+
+    def our_default(group: dist.ProcessGroup) -> _C.Backend | None:
+        return backend_of(group) if type_name(group) == "custom" else None
+
+    def name(group: dist.ProcessGroup) -> Any:
+        ours = our_default(group)
+        return dist.Backend.GLOO if ours and ours.replaces_gloo else type_name(group)
 
     def get_sequence_number(group: dist.ProcessGroup) -> Any:
-        ours = backend_of(group)
-        if ours and group.name() == "custom":
-            return ours._get_sequence_number_for_group()
-        return builtin_only(group)
+        ours = our_default(group)
+        return ours._get_sequence_number_for_group() if ours else builtin_only(group)
 
+    group_class.name = group_class._get_backend_name = name
     group_class._get_sequence_number_for_group = get_sequence_number
 
 

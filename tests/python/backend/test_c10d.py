@@ -161,6 +161,12 @@ def test_a_group_that_replaces_gloo_has_its_name():
             assert dist.get_backend(group) is dist.Backend.GLOO
             assert (group.name(), dist.get_backend_config(group)) == ("gloo", "cpu:gloo")
             assert isinstance(group._get_backend(CPU), xla_coll._C.Backend)
+            assert group._get_backend_name() == "gloo"
+            model = torch.nn.parallel.DistributedDataParallel(
+                torch.nn.Linear(1, 1), process_group=group
+            )
+            model(torch.full((1,), float(dist.get_rank()))).backward()
+            assert model.module.weight.grad.item() == 0.5
         assert dist.group.WORLD.split_group([0, 1]).name() == "gloo"
 
     testing.run(run, group=False, env={"XLA_COLL_REPLACE_GLOO": "1"})

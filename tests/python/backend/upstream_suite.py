@@ -89,6 +89,7 @@ def run(name, rank, directory):
     test.store, test.barriers = dist.FileStore(f"{directory}/barriers"), itertools.count()
     dist.init_process_group("xla_coll", test.init_method, TIMEOUT, SIZE, rank)
     try:
+        test._barrier()  # under DETAIL each group has a Gloo one, to which all must have connected
         getattr(test, name)()
         test._barrier()
     except SystemExit as exit:

@@ -107,7 +107,9 @@ def main():
         for resume in (False, True):
             results[name, resume] = with_trainer(str(directory / name), mode, resume, fsdp)
     if mode == "host":
-        results["backend"] = type(torch.distributed.group.WORLD).__module__
+        results["backend"] = type(
+            torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
+        ).__module__
     torch.save(results, directory / f"rank{os.environ['RANK']}.pt")
 
 
