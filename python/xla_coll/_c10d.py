@@ -97,8 +97,9 @@ def _extend_custom_groups() -> None:
         return backend_of(group) if type_name(group) == "custom" else None
 
     def name(group: dist.ProcessGroup) -> Any:
-        ours = our_default(group)
-        return dist.Backend.GLOO if ours and ours.replaces_gloo else type_name(group)
+        if ours := our_default(group):
+            return dist.Backend.GLOO if ours.replaces_gloo else _backend.NAME
+        return type_name(group)
 
     def get_sequence_number(group: dist.ProcessGroup) -> Any:
         ours = our_default(group)

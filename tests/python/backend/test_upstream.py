@@ -15,5 +15,5 @@ def test_the_backend_tests_that_pytorch_ships_pass(tmp_path):
             outcomes[outcome] += 1
 
     # The counts keep a test from turning into a skip unseen. docs/migrating.md quotes them.
-    assert (outcomes.pop("passed"), outcomes.pop("passed with our wording")) == (120, 8)
+    assert (outcomes.pop("passed"), outcomes.pop("passed with our wording")) == (119, 9)
     assert set(outcomes) == {"needs CUDA", "needs torchvision", "disabled by PyTorch"}

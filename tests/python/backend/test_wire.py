@@ -231,5 +231,5 @@ def test_a_first_send_to_a_rank_that_has_died_raises():
 
     with linked("001") as ranks:
         ranks.processes[2].kill()
-        ranks.processes[2].wait()
+        ranks.processes[2].join()
         ranks.run(send, ranks=[1])

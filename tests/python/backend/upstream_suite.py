@@ -29,11 +29,12 @@ NOT_APPLICABLE = {
     "test_batch_isend_irecv_mixed_backend_err": "needs CUDA",
     "test_batch_isend_irecv_op_err": "needs CUDA",
 }
-# These match the text of Gloo's timeouts, and are given ours to match.
+# These match the text of Gloo's timeouts or the name in DDP's log, and are given ours to match.
 REWORDED = {
     "test_barrier_timeout_full_group",
     "test_barrier_timeout_global",
     "test_barrier_timeout_group",
+    "test_ddp_logging_data_cpu",
     "test_monitored_barrier_failure_order",
     "test_monitored_barrier_gloo",
     "test_monitored_barrier_gloo_rank_0_timeout",
@@ -63,6 +64,11 @@ def _load():
             """Builds its model only for a backend that it knows. The group is still ours."""
             with mock.patch.object(upstream, "BACKEND", "gloo"):
                 super()._test_accumulate_gradients_no_sync(*args, **kwargs)
+
+        def test_ddp_logging_data_cpu(self):
+            """DDP logs every backend from outside PyTorch under this name."""
+            with mock.patch.object(dist, "get_backend", return_value="custom"):
+                super().test_ddp_logging_data_cpu()
 
         def assertRaisesRegex(self, error, pattern):
             if self._testMethodName in REWORDED:
