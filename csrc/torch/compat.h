@@ -38,6 +38,7 @@ class Backend : public c10d::Backend {
   virtual bool supportsShrinking() const { return true; }
   virtual c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
                                                    const c10::intrusive_ptr<Options>& options) = 0;
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): virtual only in later releases
   virtual void setGroupUid(const std::string& name) = 0;
 
   virtual bool supportsReconfigure() const { return true; }

@@ -7,7 +7,7 @@ namespace {
 
 using Stage = Pipeline::Stage;
 
-const Stage kNothing = [](size_t /*segment*/) -> Task<> { co_return; };
+Task<> DoNothing(size_t /*segment*/) { co_return; }
 
 constexpr size_t DivideUp(size_t total, size_t unit) { return (total + unit - 1) / unit; }
 
@@ -225,7 +225,8 @@ Task<> Bulk::Broadcast(const Pass& pass, GroupRank root, Buffers buffers,
     if (group_.rank != root) forward(segment);
   };
   if (place == 0) {
-    co_return co_await pipeline_.Run(cut.segments, cut.depth, activity, spread_from_root, kNothing);
+    const Stage finish = DoNothing;
+    co_return co_await pipeline_.Run(cut.segments, cut.depth, activity, spread_from_root, finish);
   }
   const Stage start = [&](size_t) -> Task<> {
     for_each_slice(arriving, [&](GroupRank rank, size_t rail, Cursor slice, size_t bytes) {
@@ -274,7 +275,8 @@ Task<> Bulk::Direct(const Pass& pass, Buffers buffers, const Activity& activity)
     co_await channel_.RunPass(local, buffers, activity,
                               TotalBytes(pass.receives) >= tuning::kStreamingBytes);
   };
-  co_await pipeline_.Run(cut.segments, cut.depth, activity, start, kNothing);
+  const Stage finish = DoNothing;
+  co_await pipeline_.Run(cut.segments, cut.depth, activity, start, finish);
 }
 
 Task<> Bulk::AllToAll(const Pass& pass, Buffers buffers, const Activity& activity) {

@@ -130,12 +130,12 @@ bool Exchange::CheckFollowers() {
   }
   host_agreed_ = agreed_;
   if (!agreed_) {
-    router_->Disagree();
+    router().Disagree();
     return true;
   }
   Pack();
   if (check_.balance != 0) {
-    router_->parcels().push_back({{.source = topology_.here(), .balance = check_.balance}});
+    router().parcels().push_back({{.source = topology_.here(), .balance = check_.balance}});
   }
   // Only a call that moves its bytes by other ways can do anything with this.
   if (local_ > 1 && layout_.pass() == nullptr) {
@@ -156,21 +156,21 @@ bool Exchange::Route() {
     uint64_t& stepped = bundler_.stepped_[step_];
     if (stepped + 1 < number_) return WaitFor(bundler_.group_.rank);
     if (stepped < number_) {
-      router_->StartStep();
+      router().StartStep();
       stepped = number_;
     }
-    if (const Transfer* missing = router_->TryToEndStep()) return WaitFor(missing->peer);
+    if (const Transfer* missing = router().TryToEndStep()) return WaitFor(missing->peer);
   }
   return true;
 }
 
 bool Exchange::PostToFollowers() {
   uint64_t balance = 0;
-  for (const Parcel& parcel : router_->parcels()) {
+  for (const Parcel& parcel : router().parcels()) {
     balance += parcel.label.balance;
     if (parcel.label.bytes != 0) bundler_.arrived_[parcel.label.source] = parcel.data;
   }
-  agreed_ = router_->agreed() && balance == 0;
+  agreed_ = router().agreed() && balance == 0;
   if (local_ > 1) {
     std::byte* next = payload(0);
     for (int host = 0; agreed_ && host < topology_.hosts(); ++host) {
@@ -199,7 +199,7 @@ bool Exchange::AwaitLeader() {
 }
 
 bool Exchange::Finish() {
-  if (const Transfer* unsent = router_ ? router_->Unsent() : nullptr) return WaitFor(unsent->peer);
+  if (const Transfer* unsent = router_ ? router().Unsent() : nullptr) return WaitFor(unsent->peer);
   if (bundler_.finished_ + 1 != number_) return WaitFor(bundler_.group_.rank);
   bundler_.posted_ = std::max(bundler_.posted_, number_);
   if (agreed_) bundler_.finished_ = number_;
@@ -226,11 +226,11 @@ void Exchange::Pack() {
     const bool is_all = pass.fanout == Fanout::kAll;
     const int target = is_all ? Parcel::kEveryHost : topology_.HostOf(pass.target);
     if (!is_packed) PackSection(0, next);
-    router_->parcels().push_back({{here, target, section_bytes}, next});
+    router().parcels().push_back({{here, target, section_bytes}, next});
     return;
   }
   for (int host = 0; host < topology_.hosts(); ++host) {
-    router_->parcels().push_back({{here, host, layout_.ParcelBytes(here, host)}, next});
+    router().parcels().push_back({{here, host, layout_.ParcelBytes(here, host)}, next});
     for (const GroupRank reader : topology_.RanksOn(host)) {
       if (!is_packed) PackSection(reader, next);
       next += section_bytes;

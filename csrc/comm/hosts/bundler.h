@@ -122,6 +122,8 @@ class Exchange {
   Buffer published_;
   Buffer packed_;
   std::optional<Router> router_;
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): for a leader, once it has packed
+  Router& router() { return *router_; }
   size_t step_ = 0;
 };
 

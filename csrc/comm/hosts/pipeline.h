@@ -18,7 +18,7 @@ class Pipeline {
   using Stage = std::function<Task<>(size_t segment)>;
 
   // Thrown by a pass whose ranks turn out to have made different calls.
-  struct Disagreement {};
+  struct Disagreement : std::exception {};
 
   Pipeline(Session& session, ChannelId channel) : session_(session), channel_(channel) {}
 

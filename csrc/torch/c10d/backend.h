@@ -28,7 +28,7 @@ class Backend final : public compat::Backend {
  public:
   // Opens the group under its name, once all members have come.
   using Connector = std::function<void(const Membership&)>;
-  static void SetConnector(Connector connector);
+  static void SetConnector(Connector function);
 
   // It takes calls only after Connect or Reconfigure.
   explicit Backend(Membership membership, bool replaces_gloo = false);

@@ -85,7 +85,9 @@ class HostWork final : public ResultWork {
 
   bool isSuccess() const override { return !call_->has_ended() || !call_->failure(); }
   std::exception_ptr exception() const override {
-    return isSuccess() ? nullptr : std::make_exception_ptr(GroupFailure(*call_->failure()));
+    if (!call_->has_ended()) return nullptr;
+    const auto& failure = call_->failure();
+    return failure ? std::make_exception_ptr(GroupFailure(*failure)) : nullptr;
   }
   int sourceRank() const override { return call_->source(); }
 

@@ -230,6 +230,7 @@ def test_a_first_send_to_a_rank_that_has_died_raises():
             dist.send(torch.ones(1), 2)
 
     with linked("001") as ranks:
+        ranks.run(dist.barrier)
         ranks.processes[2].kill()
         ranks.processes[2].join()
         ranks.run(send, ranks=[1])
