@@ -30,8 +30,8 @@ TEST(Fingerprint, FollowsTheProgramAndNotItsNamesOrIds) {
 // A graph that passes a parameter through these custom calls, and then to our all-reduce.
 hlo::Module ReducingAfter(const std::vector<std::string>& targets) {
   BareModule graph;
-  const int64_t callee = graph.Include(
-      lowering::LowerManual({.kind = Kind::kAllReduce, .size = 2, .inputs = {kVector}}, {{0, 1}}));
+  const int64_t callee = graph.Include(lowering::LowerManual(
+      {.kind = Kind::kAllReduce, .size = 2, .inputs = {kVector}}, {.device_groups = {{0, 1}}}));
   hlo::Builder& builder = graph.entry();
   const hlo::Value whole = builder.Parameter(kVector);
   hlo::Value value = whole;
