@@ -10,6 +10,7 @@
 #include <csignal>
 #include <fstream>
 #include <iostream>
+#include <sstream>
 #include <thread>
 
 #include "support/calls.h"
@@ -37,9 +38,12 @@ void Count(void* block, int64_t sign) {
 
 struct Group {
   Group(std::string_view hosts, const std::vector<int>& ranks)
-      : members(ranks), fabric(hosts, ranks) {}
+      : members(ranks),
+        spans_hosts(hosts.find('1') != hosts.npos),
+        fabric(hosts, ranks, std::make_shared<Networks>(0)) {}
 
   std::vector<int> members;
+  bool spans_hosts;
   Fabric fabric;
 };
 
@@ -93,13 +97,43 @@ void Dawdle(Random& random) {
   std::this_thread::sleep_for(std::chrono::microseconds(random.Below(2500)));
 }
 
+// The addresses of `members`. All processes call, on a group of them all.
+std::vector<comm::NetworkAddress> GatherAddresses(comm::Communicator& all,
+                                                  const comm::NetworkAddress& own,
+                                                  const std::vector<int>& members) {
+  constexpr int64_t kBytes = 4096;
+  std::string text = Cat(own.network, " ", own.port, " ", own.wire.size(), ":", own.wire);
+  text.resize(kBytes);
+  const auto bytes = std::as_bytes(std::span(text));
+  const Call gather{
+      .kind = Kind::kAllGather, .size = kProcesses, .inputs = {{DType::kU8, {kBytes}}}};
+  const Bytes gathered = Exchange(all, gather, {Bytes(bytes.begin(), bytes.end())})[0];
+  std::vector<comm::NetworkAddress> addresses;
+  for (const int member : members) {
+    text.assign(reinterpret_cast<const char*>(gathered.data()) + member * kBytes, kBytes);
+    comm::NetworkAddress& address = addresses.emplace_back();
+    size_t size = 0;
+    std::istringstream(text) >> address.network >> address.port >> size;
+    address.wire = text.substr(text.find(':') + 1, size);
+  }
+  return addresses;
+}
+
 void RunProcess(int process, const std::vector<Group>& groups, int64_t collectives, uint64_t seed) {
   std::vector<std::unique_ptr<comm::Communicator>> communicators;
   for (const Group& group : groups) {
     const auto rank = std::ranges::find(group.members, process) - group.members.begin();
     const bool is_member = rank < std::ssize(group.members);
-    communicators.push_back(is_member ? group.fabric.Join(static_cast<int>(rank), 10 * kLongTimeout)
-                                      : nullptr);
+    std::shared_ptr<comm::Network> network;
+    std::vector<comm::NetworkAddress> addresses;
+    if (group.spans_hosts) {
+      if (is_member) network = std::make_shared<comm::Network>(Loopback());
+      const comm::NetworkAddress own = is_member ? network->Reserve() : comm::NetworkAddress();
+      addresses = GatherAddresses(*communicators[0], own, group.members);
+    }
+    communicators.push_back(
+        is_member ? group.fabric.Join(static_cast<int>(rank), 10 * kLongTimeout, network, addresses)
+                  : nullptr);
   }
   Random shared(seed);
   Random own(seed + 1 + process);

@@ -111,6 +111,7 @@ void RegisterForGroupOps(DispatchKey key) {
 void KeepLazyViews() {
   RegisterForGroupOps<Bypass>(DispatchKey::Conjugate);
   RegisterForGroupOps<Bypass>(DispatchKey::Negative);
+  RegisterForGroupOps<Bypass>(DispatchKey::ZeroTensor);
 }
 
 void RouteXlaTensors() {

@@ -21,10 +21,17 @@ Fabric::Fabric(std::string_view hosts, const std::vector<int>& members,
 }
 
 std::unique_ptr<comm::Communicator> Fabric::Join(GroupRank rank, Timeout timeout) const {
+  return Join(rank, timeout, networks_ ? (*networks_)[rank] : nullptr, group_.addresses);
+}
+
+std::unique_ptr<comm::Communicator> Fabric::Join(
+    GroupRank rank, Timeout timeout, std::shared_ptr<comm::Network> network,
+    std::vector<comm::NetworkAddress> addresses) const {
   comm::GroupInfo group = group_;
   group.rank = rank;
+  group.addresses = std::move(addresses);
   return std::make_unique<comm::Communicator>(group, memories_.at(group.leader()),
-                                              networks_ ? (*networks_)[rank] : nullptr, timeout);
+                                              std::move(network), timeout);
 }
 
 }  // namespace xla_coll::test

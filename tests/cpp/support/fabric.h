@@ -1,5 +1,4 @@
-// The memory and the networks of one group, for ranks that are threads of this process. On one
-// host, they may also be forks.
+// The memory and the networks of one group, for ranks that are threads of this process, or forks.
 //
 // The ranks of a host share one mapping, as ThreadSanitizer tells memory apart by its address.
 #pragma once
@@ -25,6 +24,11 @@ class Fabric {
 
   // Waits for all ranks.
   std::unique_ptr<comm::Communicator> Join(GroupRank rank, Timeout timeout) const;
+
+  // For a fork, which needs a network of its own. The fabric must have been given Networks(0).
+  std::unique_ptr<comm::Communicator> Join(GroupRank rank, Timeout timeout,
+                                           std::shared_ptr<comm::Network> network,
+                                           std::vector<comm::NetworkAddress> addresses) const;
 
   void Cut(GroupRank rank) const { networks_->Cut(rank); }
 

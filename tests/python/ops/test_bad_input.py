@@ -107,6 +107,9 @@ def test_outputs_are_untouched_when_a_later_one_is_wrong(workers):
 def test_host_tensors_that_cannot_be_sent_or_written_are_refused(workers):
     def run():
         with pytest.raises(ValueError, match="not a dense tensor"):
+            xla_coll.broadcast_coalesced(torch.ones(2).to_sparse(), 0)
+        # As for Gloo, PyTorch refuses this before it reaches the backend.
+        with pytest.raises(NotImplementedError, match=r"c10d::broadcast_.*SparseCPU"):
             dist.broadcast(torch.ones(2).to_sparse(), 0)
         with pytest.raises(ValueError, match="overlaps itself"):
             dist.all_reduce(torch.ones(1).expand(4))
