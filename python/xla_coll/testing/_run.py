@@ -56,7 +56,7 @@ def run(
     workers = _warm.pop(key, None) if is_shared else None
     workers = workers or _Job(ranks, hosts, env, mode, preload)
     try:
-        directory = Path(tempfile.mkdtemp(dir=workers.directory.name))
+        directory = Path(tempfile.mkdtemp(dir=workers.directory))
         job = functools.partial(function, *args), mode, directory, timeout if group else None
         results = workers.run(_as_job, *job, limit=limit, faults=faults)
     except BaseException:

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import pickle
+import shutil
 import signal
 import sys
 import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
@@ -47,7 +49,8 @@ class Workers:
         self.size = size
         self._has_failed = False
         self._running: set[int] = set()
-        self.directory = tempfile.TemporaryDirectory(prefix="xla-coll-test-")
+        self.directory = Path(tempfile.mkdtemp(prefix="xla-coll-test-"))
+        self._remove_directory = weakref.finalize(self, _remove, self.directory, os.getpid())
         self.processes: list[_server.Process] = []
         self.connections: list[Connection] = []
         self._questions: list[Connection] = []
@@ -59,12 +62,10 @@ class Workers:
                 **server.environment_changes(),
                 "GLOO_SOCKET_IFNAME": "lo",
                 "XLA_COLL_HOST_ID": str(hosts[rank]) if hosts else "",
-                "XLA_COLL_TRACE_DIR": f"{self.directory.name}/trace",
+                "XLA_COLL_TRACE_DIR": f"{self.directory}/trace",
                 **(env or {}),
             }
-            self._add(
-                server, _rank.Settings(rank, size, Path(self.directory.name), variables, timeout)
-            )
+            self._add(server, _rank.Settings(rank, size, self.directory, variables, timeout))
 
     @property
     def broken(self) -> bool:
@@ -163,7 +164,7 @@ class Workers:
             process.close()
         for connection in self.connections + self._questions:
             connection.close()
-        self.directory.cleanup()
+        self._remove_directory()
 
     def __enter__(self) -> "Workers":
         return self
@@ -233,6 +234,12 @@ class Workers:
             text = file.read().decode(errors="replace")
             self._output_read[rank] = file.tell()
         return text
+
+
+def _remove(directory: Path, owner: int) -> None:
+    """A forked child drops its copy of the workers, which are still its parent's."""
+    if os.getpid() == owner:
+        shutil.rmtree(directory, ignore_errors=True)
 
 
 def _check(size: int, hosts: Sequence[str] | None, env: Mapping[str, str]) -> None:

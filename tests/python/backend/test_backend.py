@@ -295,6 +295,6 @@ def test_host_programs_do_not_start_xla_and_groups_can_start_again():
         return tensor.tolist(), torch_xla._XLAC._xla_runtime_is_initialized()
 
     with Workers(2) as ranks:
-        path = f"{ranks.directory.name}/again"
+        path = f"{ranks.directory}/again"
         for device in ("cpu", "xla", "xla"):
             assert ranks.run(run, path, device) == [([3] * 3, device == "xla")] * 2

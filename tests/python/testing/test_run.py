@@ -1,6 +1,7 @@
 """xla_coll.testing, as a notebook or a test calls it."""
 
 import ctypes
+import gc
 import linecache
 import os
 import signal
@@ -161,6 +162,15 @@ def test_a_rank_that_returns_before_a_group_is_made_is_named():
 def test_equal_failures_are_told_once():
     text = failure(lambda: 1 / 0, ranks=3)
     assert text.startswith("each of ranks 0, 1, 2 failed") and text.count("ZeroDivisionError") == 1
+
+
+def test_warm_ranks_outlive_a_fork_of_their_caller():
+    before = run(os.getpid)
+    if (child := os.fork()) == 0:
+        gc.collect()
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert run(os.getpid) == before
 
 
 def test_output_reaches_the_caller(capsys):

@@ -59,7 +59,7 @@ def job(replicas, device_type, timeout=60):
     env = {"PJRT_DEVICE": device_type, "XLA_COLL_LOWERING": lowering}
     with testing.Workers(len(replicas), env=env, timeout=None) as ranks:
         for rank in range(ranks.size):
-            ranks.start(start, rank, Path(ranks.directory.name, "world"), ranks=[rank])
+            ranks.start(start, rank, Path(ranks.directory, "world"), ranks=[rank])
         ranks.results()
         yield ranks
 
