@@ -1,5 +1,6 @@
 """torch_xla's lazy graph, as the native code needs it (see csrc/torch/lazy/lazy_graph.h)."""
 
+import atexit
 import contextlib
 import dataclasses
 import functools
@@ -37,6 +38,7 @@ def install() -> None:
         thread_is_running=lambda ident: any(each.ident == ident for each in threading.enumerate()),
     )
     lost_bits.install()
+    atexit.register(_wait_before_exit)
     # These run graphs without going through the dispatcher.
     for name in ("_xla_sync_multi", "_xla_get_cpu_tensors"):
         setattr(_XLAC, name, _as_read(getattr(_XLAC, name)))
@@ -46,6 +48,12 @@ def install() -> None:
 
 def wait() -> None:
     _XLAC._xla_wait_device_ops([])
+
+
+def _wait_before_exit() -> None:
+    """torch_xla's own handler waits with the GIL, which freeing a buffer from DLPack needs."""
+    if _XLAC._xla_runtime_is_initialized():
+        wait()
 
 
 @dataclasses.dataclass
