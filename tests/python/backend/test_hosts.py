@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import xla_coll
+from failing import reduce_until_failure
 from network import Workers
 from ranks import mine, subgroup
 
@@ -127,14 +128,6 @@ def test_twelve_ranks_on_four_uneven_hosts_are_exact_with_the_threads_of_two(tmp
                 ranks.start(run, rank, hosts, ranks=[rank])
             threads.append(max(ranks.results(range(len(hosts)))))
     assert threads[1] <= threads[0]
-
-
-def reduce_until_failure(group=None):
-    tensor = torch.zeros(4 * MIB)
-    with pytest.raises(dist.DistBackendError) as caught:
-        while True:
-            dist.all_reduce(tensor, group=group)
-    return str(caught.value)
 
 
 def test_a_group_that_fails_in_the_middle_of_a_call_spares_the_others(workers):

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 import namespaces
 import xla_coll
+from failing import reduce_until_failure
 from network import Workers
 from xla_coll import _settings, testing
 
@@ -95,14 +96,6 @@ def test_a_send_that_has_returned_outlives_its_sender_on_a_link_that_loses_packe
         ranks.run(send, ranks=[0])
         ranks.processes[0].kill()
         ranks.run(receive, ranks=[1])
-
-
-def reduce_until_failure(group=None):
-    tensor = torch.zeros(4 * MIB)
-    with pytest.raises(dist.DistBackendError) as caught:
-        while True:
-            dist.all_reduce(tensor, group=group)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze", "cut"])
